@@ -1,0 +1,26 @@
+"""Fine-tune, serve and evaluate robot foundation models on PaddlePaddle."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that the command line and the client start without Paddle.
+_HOMES = {
+    "UserError": "core.errors",
+    "export": "api",
+    "load_config": "api",
+    "load_policy": "api",
+    "open_dataset": "api",
+    "register_model": "core.registry",
+    "register_reader": "core.registry",
+    "register_trainer": "core.registry",
+    "train": "api",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Pretrained networks, each written once. Layers carry their upstream names wherever they can."""

@@ -1,0 +1,53 @@
+"""SigLIP's vision tower."""
+
+from paddle import Tensor, nn
+
+from paddle_embodied import ops
+from paddle_embodied.backbones.sizes import SiglipSize
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, join_heads, split_heads
+
+
+class SelfAttention(nn.Layer):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.head_size = width // heads
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (Linear(width, width) for _ in range(4))
+
+    def forward(self, x: Tensor, ranges: Ranges) -> Tensor:
+        q, k, v = (split_heads(project(x), self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj))
+        return self.out_proj(join_heads(ops.attention(q, k, v, ranges)))
+
+
+class EncoderLayer(nn.Layer):
+    """A pre-norm transformer layer."""
+
+    def __init__(self, width: int, heads: int, mlp: int, activation: str = "gelu_tanh", epsilon: float = 1e-6) -> None:
+        super().__init__()
+        self.layer_norm1 = LayerNorm(width, epsilon)
+        self.self_attn = SelfAttention(width, heads)
+        self.layer_norm2 = LayerNorm(width, epsilon)
+        self.mlp = MLP(width, mlp, activation)
+
+    def forward(self, x: Tensor, ranges: Ranges) -> Tensor:
+        x = x + self.self_attn(self.layer_norm1(x), ranges)
+        return x + self.mlp(self.layer_norm2(x))
+
+
+class SiglipVision(nn.Layer):
+    def __init__(self, size: SiglipSize) -> None:
+        super().__init__()
+        kernel = (size.width, 3, size.patch, size.patch)
+        self.patch_embedding = Linear(3 * size.patch**2, size.width, stored_as=kernel)
+        self.position_embedding = Embedding(size.tokens, size.width, std=size.width**-0.5)
+        self.layers = nn.LayerList(EncoderLayer(size.width, size.heads, size.mlp) for _ in range(size.layers))
+        self.post_layernorm = LayerNorm(size.width)
+
+    def forward(self, patches: Tensor, positions: Tensor, ranges: Ranges) -> Tensor:
+        """`patches` come from `patchify`, `positions` are their places in their images, `ranges` has a block an image."""
+        return self.encode(self.patch_embedding(patches) + self.position_embedding(positions), ranges)
+
+    def encode(self, x: Tensor, ranges: Ranges) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, ranges)
+        return self.post_layernorm(x)

@@ -1,0 +1,1 @@
+"""Interfaces, registries, errors and configuration. Nothing here imports Paddle."""

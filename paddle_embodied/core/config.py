@@ -1,0 +1,186 @@
+"""The settings of a run. Each field of `TrainingConfig` is also a command-line flag."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.settings import setting
+
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "lambda_linear",
+]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The base of every family's `model:` section."""
+
+    model_type: str = setting("", "The family, as given to `register_model`.")
+    tokenizer: str = setting("builtin", "A folder or hub name with tokenizer.json; `builtin` needs no files.")
+
+
+@dataclass(frozen=True)
+class ReaderConfig:
+    """How to read one dataset."""
+
+    action_keys: tuple[str, ...] | None = setting(None, "Columns joined into the action, where `action` is absent.")
+    state_keys: tuple[str, ...] | None = setting(None, "Columns joined into the state.")
+    cameras: tuple[str, ...] | None = setting(None, "Cameras to use, in order. Unset: all that have files, sorted.")
+    rename_cameras: dict[str, str] = setting({}, "Maps a camera's name in the files to the name that the model sees.")
+    episodes: tuple[int, ...] | None = setting(None, "Use only these episodes.")
+    exclude_episodes: tuple[int, ...] = setting((), "Leave these episodes out.")
+    instruction: str | None = setting(None, "Replaces the instruction of every episode.")
+    embodiment: str | None = setting(None, "The robot's name. Unset: the dataset's `robot_type`.")
+    fps: float | None = setting(None, "Frames a second, where the files do not say.", least=0.01)
+    frame_stride: int = setting(1, "Read every n-th frame, to bring datasets to one rate.", least=1)
+    color_order: Literal["rgb", "bgr"] = setting("rgb", "`bgr` swaps red and blue, for frames stored that way.")
+    flip: Literal["none", "vertical", "horizontal", "both"] = setting("none", "Mirrors every frame as it is read.")
+
+
+@dataclass(frozen=True)
+class MixedDataset(ReaderConfig):
+    """One entry of `data.mixture`."""
+
+    path: str = setting("", "A folder, file or hub name.")
+    format: str = setting("auto", "As `--dataset-format`.")
+    weight: float | None = setting(None, "Its share of the samples. Unset on every entry: by size.", least=1e-9)
+
+
+@dataclass(frozen=True)
+class DummyConfig:
+    """The shape of `--dataset-format dummy`."""
+
+    cameras: int = setting(2, "Cameras.", least=1)
+    image_size: tuple[int, int] = setting((64, 64), "Height and width.")
+    state_dim: int = setting(8, "Width of the state.", least=1)
+    action_dim: int = setting(7, "Width of the action.", least=1)
+    words: tuple[int, int] = setting((2, 12), "Fewest and most words in an instruction.")
+    episode_frames: tuple[int, int] = setting((10, 30), "Fewest and most frames in an episode.")
+
+
+@dataclass(frozen=True)
+class DataConfig(ReaderConfig):
+    """The `data:` section."""
+
+    mixture: tuple[MixedDataset, ...] = setting((), "Several datasets, instead of `--dataset-path`.")
+    augment: bool = setting(True, "Apply the family's random crops and colour changes, where it has any.")
+    frame_cache_gb: float = setting(8.0, "Disk for decoded, resized frames. 0 turns the cache off.", least=0)
+    dummy: DummyConfig = setting(DummyConfig(), "The shape of dummy data.")
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    """The `training:` section."""
+
+    # Run
+    train_iters: int = setting(150_000, "Optimizer steps.", least=1)
+    output_dir: str = setting("outputs/default", "The run's folder.")
+    per_device_batch_size: int = setting(4, "Samples in a rank's micro-batch.", least=1)
+    gradient_accumulation_steps: int = setting(1, "Micro-batches a step on each rank.", least=1)
+    global_batch_size: int | None = setting(None, "Samples a step over all ranks, instead of the product.", least=1)
+    seed: int = setting(3047, "Seeds the weights, the order of samples, noise and augmentation.", least=0)
+    set_seed_by_rank: bool = setting(True, "Give each rank its own dropout masks.")
+    deterministic_mode: bool = setting(False, "Use deterministic GPU kernels. CPU runs always repeat.")
+    loss_spike_threshold: float = setting(100.0, "Skip a step whose loss is above this.")
+    check_for_nan_in_loss_and_grad: bool = setting(True, "Skip a step whose loss or gradient is not finite.")
+    max_skipped_steps: int = setting(50, "Stop after this many skipped steps in a row.", least=1)
+    manual_gc: bool = setting(False, "Turn Python's automatic garbage collection off.")
+    manual_gc_interval: int = setting(0, "With --manual-gc, collect every N steps.", least=0)
+    trainer_type: str = setting("default", "A name given to `register_trainer`.")
+    # Learning rate
+    lr_base: float = setting(2.5e-5, "Peak learning rate.", least=0)
+    lr_group: dict[str, float] = setting({}, "Rates by layer path, as a.b=1e-4,a=1e-5. The first match wins.")
+    lr_decay_style: Schedule = setting("cosine_with_min_lr", "The schedule.")
+    min_lr: float = setting(1e-6, "Floor of the `*_with_min_lr` schedules.", least=0)
+    lr_warmup_iters: int = setting(2000, "Warm-up steps.", least=0)
+    lr_decay_iters: int | None = setting(None, "Length of the schedule. Unset: --train-iters.", least=1)
+    lambda_f_max: float = setting(0.4, "`lambda_linear`: peak multiplier.", least=0)
+    lambda_f_min: float = setting(0.0, "`lambda_linear`: final multiplier.", least=0)
+    lambda_f_start: float = setting(0.0, "`lambda_linear`: first multiplier.", least=0)
+    lambda_cycle_length: int = setting(10_000, "`lambda_linear`: steps to the final multiplier.", least=1)
+    lr_end: float = setting(1e-7, "`polynomial`: final rate.", least=0)
+    polynomial_power: float = setting(1.0, "`polynomial`: the power.", least=0)
+    num_cycles: int = setting(1, "`cosine_with_restarts`: cycles.", least=1)
+    # Optimizer
+    optimizer: Literal["AdamW", "Adam", "SGD"] = setting("AdamW", "The update rule.")
+    adam_beta1: float = setting(0.9, "Decay of the first moment.", least=0, most=0.999999)
+    adam_beta2: float = setting(0.95, "Decay of the second moment.", least=0, most=0.999999)
+    adam_eps: float = setting(1e-8, "Added to the root of the second moment.", least=1e-30)
+    weight_decay: float = setting(0.01, "Decoupled for AdamW, an L2 term otherwise.", least=0)
+    weight_decay_grouping: Literal["all", "bias_norm"] = setting("all", "`bias_norm` exempts biases and norm layers.")
+    clip_grad: float = setting(1.0, "Limit of the global gradient norm. 0 only measures it.")
+    ema_decay: float | None = setting(None, "Keep a moving average of the weights, and serve it.", least=0, most=1)
+    # Data
+    dataset_path: str | None = setting(None, "A folder, file or hub name.")
+    dataset_format: str = setting("auto", "lerobot, hdf5, dummy or a registered reader. `auto` looks at the files.")
+    num_samples: int = setting(100, "Frames in the dummy dataset.", least=1)
+    num_workers: int = setting(2, "Loading processes on each rank. 0 loads in the trainer.", least=0)
+    dataloader_multiprocessing_context: Literal["spawn", "fork", "forkserver"] = setting("spawn", "How workers start.")
+    sampler_shuffle: bool = setting(True, "Shuffle each epoch.")
+    distributed_sampler_mode: Literal["balanced", "cyclic", "block"] = setting(
+        "balanced", "How a global batch is dealt to ranks: by cost, one by one, or in runs."
+    )
+    batch_drop_last: bool = setting(False, "Drop an epoch's last samples instead of filling up from the next epoch.")
+    validation_episodes: int = setting(0, "Episodes of each dataset held out for validation.", least=0)
+    eval_interval: int = setting(1000, "Steps between validations. There is also one at the end.", least=1)
+    eval_samples: int = setting(256, "Held-out samples in a validation.", least=1)
+    # Checkpoints
+    pretrained_checkpoint: str | None = setting(None, "Initial weights: a run, an export, a folder or a hub name.")
+    resume: bool = setting(False, "Continue from the newest complete checkpoint in --output-dir.")
+    save_interval: int = setting(10_000, "Steps between checkpoints. 0 saves nothing, not even at the end.", least=0)
+    keep_last: int = setting(0, "Checkpoints to keep. 0 keeps all.", least=0)
+    async_save: bool = setting(False, "Write checkpoints in the background.")
+    save_training_state: bool = setting(True, "Also save the optimizer, which --resume needs.")
+    # Freezing, LoRA, recomputation
+    freeze_modules: tuple[str, ...] = setting((), "Layer paths to freeze; `*` stands for one segment.")
+    use_lora: bool = setting(False, "Freeze the model and train low-rank adapters.")
+    lora_r: int = setting(16, "Rank of the adapters.", least=1)
+    lora_alpha: float = setting(32.0, "An adapter's output is scaled by alpha / r.", least=0)
+    lora_dropout: float = setting(0.0, "Dropout on an adapter's input.", least=0, most=0.99)
+    lora_target_modules: tuple[str, ...] | None = setting(None, "Path endings to adapt. Unset: the family's list.")
+    lora_modules_to_save: tuple[str, ...] | None = setting(None, "Layers trained in full. Unset: the family's list.")
+    lora_bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases train beside the adapters.")
+    lora_init: Literal["true", "gaussian"] = setting("true", "How A starts: uniform, or normal with deviation 1/r.")
+    recompute: bool = setting(False, "Recompute the family's blocks in the backward pass.")
+    activation_checkpoint_module_patterns: tuple[str, ...] = setting((), "Layer paths to recompute.")
+    activation_checkpoint_skip_modules: tuple[str, ...] = setting((), "Layer paths never to recompute.")
+    # Logging
+    log_interval: int = setting(1, "Steps between rows of metrics.jsonl.", least=1)
+    visualdl: bool = setting(True, "Log to VisualDL, in the run's folder.")
+    tensorboard_dir: str | None = setting(None, "Also log to TensorBoard there.")
+    wandb_mode: Literal["disabled", "online", "offline"] = setting("disabled", "Also log to Weights & Biases.")
+    wandb_project: str = setting("paddle-embodied", "The Weights & Biases project.")
+    # Parallelism
+    sharding_stage: int = setting(0, "1 shards the optimizer, 2 gradients too, 3 parameters too.", least=0, most=3)
+    hsdp_shard_size: int | None = setting(None, "Shard inside groups of this size, and sum across them.", least=1)
+    dtype: Literal["float32", "bfloat16"] = setting("float32", "How weights are stored and sent.")
+    rank_timeout: float = setting(1800.0, "Seconds to wait for a late rank.", least=1)
+
+    def __post_init__(self) -> None:
+        require(
+            self.hsdp_shard_size is None or self.sharding_stage > 0,
+            "--hsdp-shard-size needs something to shard: add --sharding-stage 1, 2 or 3.",
+        )
+
+    def samples_per_step(self, ranks: int) -> int:
+        return self.global_batch_size or self.per_device_batch_size * self.gradient_accumulation_steps * ranks
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: ModelConfig
+    data: DataConfig
+    training: TrainingConfig
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

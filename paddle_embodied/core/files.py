@@ -1,0 +1,126 @@
+"""Reading text as editors save it, writing files whole or not at all, and finding folders."""
+
+import codecs
+import contextlib
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from paddle_embodied.core.errors import UserError
+
+_LFS_HEADER = b"version https://git-lfs"
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 behind a byte-order mark, with any line ending."""
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def _parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not valid JSON: {error}.") from None
+
+
+def read_json(path: Path) -> Any:
+    return _parse_json(read_text(path), str(path))
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    return [_parse_json(line, f"{path}, line {number},") for number, line in lines if line.strip()]
+
+
+def why_unreadable(path: Path, error: Exception) -> str:
+    """Explains a binary file that its library would not open."""
+    if not path.exists():
+        return f"{path} is missing"
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_HEADER)) == _LFS_HEADER:
+            return f"{path} is a Git LFS pointer, not the file: run `git lfs pull`"
+    return f"{path} is damaged or unfinished ({str(error).splitlines()[0][:120]})"
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary path that becomes `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        if durable:
+            sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def check_version(found: object, supported: int, path: Path) -> None:
+    if not isinstance(found, int) or not 1 <= found <= supported:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads up to {supported}. Upgrade paddle-embodied."
+        )
+
+
+def digest(*parts: object) -> str:
+    """A short cache key for values whose `repr` is stable."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def stamp(path: Path) -> tuple[str, int, int]:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return str(path), -1, -1
+    return str(path), status.st_size, status.st_mtime_ns
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddle_embodied"
+    return Path(os.environ.get("PADDLE_EMBODIED_CACHE") or default).expanduser()
+
+
+def locate(name: str | os.PathLike[str], what: str, patterns: Sequence[str] | None = None, repo: str = "model") -> Path:
+    """A local path, or else the download of a Hugging Face `owner/name`."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path.resolve()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.exists():
+        raise UserError(f"The {what} {path} does not exist. Check the path.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), repo_type=repo, allow_patterns=list(patterns) if patterns else None))
+    except Exception as error:  # the hub library raises many kinds, from several HTTP stacks
+        raise UserError(
+            f"The {what} '{name}' is not a local path, and the Hugging Face hub did not serve it "
+            f"({type(error).__name__}). Check the name and your login, or give a local folder."
+        ) from None

@@ -1,0 +1,46 @@
+"""Tables of the things that users can add: model families, trainers and dataset readers."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from paddle_embodied.core.errors import UserError, unknown
+
+T = TypeVar("T", bound=type)
+
+
+def canonical(name: str) -> str:
+    """Names ignore case and treat `-` as `_`."""
+    return name.lower().replace("-", "_")
+
+
+class Registry:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.entries: dict[str, Any] = {}
+
+    def register(self, name: str) -> Callable[[T], T]:
+        def add(entry: T) -> T:
+            taken = self.entries.get(canonical(name), entry)
+            if (taken.__module__, taken.__qualname__) != (entry.__module__, entry.__qualname__):
+                raise UserError(f"The {self.kind} name '{name}' belongs to {taken.__module__}. Pick another.")
+            self.entries[canonical(name)] = entry
+            return entry
+
+        return add
+
+    def __contains__(self, name: str) -> bool:
+        return canonical(name) in self.entries
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise unknown(self.kind, name, self.entries)
+        return self.entries[canonical(name)]
+
+
+MODELS = Registry("model type")
+TRAINERS = Registry("trainer type")
+READERS = Registry("dataset format")
+
+register_model = MODELS.register
+register_trainer = TRAINERS.register
+register_reader = READERS.register

@@ -1,0 +1,96 @@
+"""What flows from a dataset to a model, in NumPy."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One time window. Replaced, never edited."""
+
+    images: Mapping[str, np.ndarray] = field(default_factory=dict)  # camera -> RGB [T, H, W, 3] in 0..255
+    state: np.ndarray | None = None  # [S, D]; row 0 is the present
+    actions: np.ndarray | None = None  # [A, D]; None when serving
+    instruction: str = ""
+    embodiment: str = ""
+    frame_valid: np.ndarray | None = None  # [T]; False outside the episode, where the nearest frame repeats
+    action_valid: np.ndarray | None = None  # [A], likewise
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def with_extras(self, **extras: Any) -> Self:
+        return self.replace(extras={**self.extras, **extras})
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which steps make a sample, as offsets from its first step."""
+
+    frames: tuple[int, ...] = (0,)
+    states: tuple[int, ...] = (0,)
+    actions: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True)
+class Robot:
+    """What a dataset says about one embodiment."""
+
+    embodiment: str
+    cameras: dict[str, tuple[int, int]]  # name -> height, width; in the model's order
+    state_dim: int
+    action_dim: int
+    fps: float
+    state_groups: dict[str, tuple[int, int]] = field(default_factory=dict)  # joint group -> start, end
+    action_groups: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+def seeded(*keys: int | str) -> np.random.Generator:
+    """A generator that depends on the keys alone."""
+    return np.random.default_rng([zlib.crc32(key.encode()) if isinstance(key, str) else key for key in keys])
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A sample's place in the run. All its randomness comes from here, so the layout of ranks cannot change it."""
+
+    seed: int
+    step: int
+    place: int = 0
+    batch_size: int = 1
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return seeded(self.seed, self.step, self.place, purpose)
+
+    def step_rng(self, purpose: str) -> np.random.Generator:
+        """The same stream for every sample of the global batch."""
+        return seeded(self.seed, self.step, "step", purpose)
+
+
+class Transform:
+    """One reversible step between robot units and a model's input."""
+
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        """`rng` is None where nothing may be random: serving, validation and `data.augment: false`."""
+        return sample
+
+    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
+        """Undoes `apply` on predicted actions. `seen` is the sample that `apply` was given."""
+        return actions
+
+
+class SampleSource(Protocol):
+    """Numbered samples. It is pickled into the loading workers."""
+
+    def __len__(self) -> int: ...
+
+    def cost(self, index: int, draw: Draw) -> float:
+        """Relative work, known without loading the sample."""
+
+    def load(self, index: int, draw: Draw) -> Sample: ...

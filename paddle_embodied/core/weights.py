@@ -1,0 +1,39 @@
+"""How a model's tensors are named and shaped in its authors' files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """One of our tensors, as it is stored upstream: transposed if `transpose`, then reshaped to `shape`."""
+
+    names: tuple[str, ...]  # the first is written; any is read
+    shape: tuple[int, ...]
+    transpose: bool = False
+
+    def to_ours(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        return array.reshape(tuple(shape)[::-1]).T if self.transpose else array.reshape(shape)
+
+    def from_ours(self, array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array.T if self.transpose else array).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    """Every tensor on either side is accounted for; anything else in or absent from a file is an error."""
+
+    tensors: Mapping[str, Upstream]  # by our name
+    ignored: tuple[str, ...] = ()  # regular expressions for upstream tensors that we have no use for
+    optional: tuple[str, ...] = ()  # the same for tensors of ours that may start fresh, which is reported
+    tied: Mapping[str, str] = field(default_factory=dict)  # upstream name -> the upstream tensor exported under it too
+    unused: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # upstream name -> shape; exported as zeros
+
+    def is_ignored(self, name: str) -> bool:
+        return name in self.tied or name in self.unused or any(re.fullmatch(item, name) for item in self.ignored)
+
+    def is_optional(self, name: str) -> bool:
+        return any(re.fullmatch(item, name) for item in self.optional)

@@ -1,0 +1,1 @@
+"""One folder a family. Importing a folder registers its family."""

@@ -1,0 +1,37 @@
+"""The `model:` section of π0.5. The defaults are the published size."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from paddle_embodied.backbones.sizes import GemmaSize, SiglipSize
+from paddle_embodied.core.config import ModelConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.settings import setting
+from paddle_embodied.transforms.vectors import Scaling
+
+
+@dataclass(frozen=True)
+class Pi05Config(ModelConfig):
+    vision: SiglipSize = setting(SiglipSize(), "The vision tower.")
+    language: GemmaSize = setting(GemmaSize(), "The language model.")
+    expert_width: int = setting(
+        1024, "Width of the action expert. Its depth and heads are the language model's.", least=2
+    )
+    expert_mlp: int = setting(4096, "Width of the action expert's MLP.", least=1)
+    vocab_size: int = setting(257_152, "Rows of the token embedding.", least=1)
+    action_horizon: int = setting(50, "Actions predicted at once.", least=1)
+    max_action_dim: int = setting(32, "Actions are padded to this width. 0: the widest robot's.", least=0)
+    max_text_tokens: int = setting(200, "A longer prompt is an error.", least=1)
+    inference_steps: int = setting(10, "Euler steps when sampling.", least=1)
+    state_in_prompt: bool = setting(True, "Write the state into the prompt.")
+    scaling: Scaling = setting("q99", "How states and actions are scaled.")
+    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the state.")
+    freeze_vision_encoder: bool = setting(False, "Freeze the vision tower.")
+    train_expert_only: bool = setting(False, "Freeze the vision tower, its projector and the language model.")
+
+    def __post_init__(self) -> None:
+        require(self.expert_width % 2 == 0, "model.expert_width must be even.")
+
+    @property
+    def expert(self) -> GemmaSize:
+        return dataclasses.replace(self.language, width=self.expert_width, mlp=self.expert_mlp)

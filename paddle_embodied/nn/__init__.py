@@ -1,0 +1,1 @@
+"""Layers and maths that several models use."""

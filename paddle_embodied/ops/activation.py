@@ -1,0 +1,44 @@
+"""Activations, alone or gating a second projection."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from paddle_embodied.ops import native
+
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * functional.sigmoid(1.702 * x),
+}
+
+
+def activation(x: Tensor, kind: str, up: Tensor | None = None) -> Tensor:
+    """kind(x), times `up` if given."""
+    if up is not None and up.shape != x.shape:
+        raise ValueError(f"The gate {x.shape} and what it gates {up.shape} differ in shape.")
+    if native.handles(x, up):
+        return _Activation.apply(x, up, list(ACTIVATIONS).index(kind))
+    activated = ACTIVATIONS[kind](x)
+    return activated if up is None else activated * up
+
+
+class _Activation(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor | None, kind: int) -> Tensor:
+        native.note_inputs(ctx, x, up)
+        ctx.kind = kind
+        ctx.save_for_backward(x, *([] if up is None else [up]))
+        y = native.empty(x.shape, x)
+        native.call("activation", x, up, None, y, None, int(x.size), kind)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        x, up = (*ctx.saved_tensor(), None)[:2]
+        d_x, d_up = native.empty(x.shape, d_y), None if up is None else native.empty(x.shape, d_y)
+        native.call("activation", x, up, d_y, d_x, d_up, int(x.size), ctx.kind)
+        return native.gradients(ctx, d_x, d_up)

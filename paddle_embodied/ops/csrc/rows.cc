@@ -1,0 +1,149 @@
+// Kernels over [rows, width]: linear, norms, gated residuals and rotary.
+// `groups` gives each row's place in a table of scales, shifts or gates; null means row 0 for all.
+#include <omp.h>
+
+#include <vector>
+
+#include "simd.h"
+
+// oneDNN's row-major product, from the copy that Paddle ships.
+using Gemm = int (*)(char, char, Size, Size, Size, float, const float*, Size, const float*, Size, float, float*, Size);
+
+namespace {
+
+inline Size place(const int32_t* groups, Size row, Size width) { return groups ? groups[row] * width : 0; }
+
+// table[group] = the sum of term(row, column) over the group's rows. Threads split the columns, so the order is fixed.
+template <class Term>
+void sum_by_group(float* table, Size table_rows, const int32_t* groups, Size rows, Size width, Term term) {
+  std::fill_n(table, table_rows * width, 0.f);
+#pragma omp parallel if (rows * width > kWorthThreads)
+  {
+    const Size share = (width / omp_get_num_threads() + 16) / 16 * 16;
+    const Size first = omp_get_thread_num() * share, last = std::min(width, first + share);
+    for (Size row = 0; row < rows; ++row) {
+      float* sums = table + place(groups, row, width);
+#pragma omp simd
+      for (Size i = first; i < last; ++i) sums[i] += term(row, i);
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" Size valid_groups(const int32_t* groups, Size rows, Size table_rows) {
+  return std::all_of(groups, groups + rows, [=](int32_t group) { return group >= 0 && group < table_rows; });
+}
+
+extern "C" void linear_forward(Gemm gemm, const float* x, const float* weight, const float* bias, float* y, Size rows,
+                               Size inputs, Size outputs) {
+  if (bias) {
+#pragma omp parallel for if (rows * outputs > kWorthThreads)
+    for (Size row = 0; row < rows; ++row) std::copy_n(bias, outputs, y + row * outputs);
+  }
+  gemm('N', 'N', rows, outputs, inputs, 1, x, inputs, weight, outputs, bias ? 1 : 0, y, outputs);
+}
+
+extern "C" void linear_backward(Gemm gemm, const float* x, const float* weight, const float* d_y, float* d_x,
+                                float* d_weight, float* d_bias, Size rows, Size inputs, Size outputs) {
+  if (d_x) gemm('N', 'T', rows, inputs, outputs, 1, d_y, outputs, weight, outputs, 0, d_x, inputs);
+  if (d_weight) gemm('T', 'N', inputs, outputs, rows, 1, x, inputs, d_y, outputs, 0, d_weight, outputs);
+  if (d_bias) sum_by_group(d_bias, 1, nullptr, rows, outputs, [=](Size row, Size i) { return d_y[row * outputs + i]; });
+}
+
+// y = normalised(x) * (offset + scale) + shift. `moments` keeps each row's mean and inverse deviation.
+extern "C" void norm_forward(const float* x, const float* scale, const float* shift, const int32_t* groups, float* y,
+                             float* moments, Size rows, Size width, Size centred, double offset, double epsilon) {
+  const std::vector<float> zeros(width);
+  const float base = offset;
+#pragma omp parallel for if (rows * width > kWorthThreads)
+  for (Size row = 0; row < rows; ++row) {
+    const float* in = x + row * width;
+    float mean = 0, squares = 0;
+    if (centred) {
+#pragma omp simd reduction(+ : mean)
+      for (Size i = 0; i < width; ++i) mean += in[i];
+      mean /= width;
+    }
+#pragma omp simd reduction(+ : squares)
+    for (Size i = 0; i < width; ++i) squares += (in[i] - mean) * (in[i] - mean);
+    const float inverse = 1 / std::sqrt(squares / width + float(epsilon));
+    moments[2 * row] = mean, moments[2 * row + 1] = inverse;
+    const float* gain = scale ? scale + place(groups, row, width) : zeros.data();
+    const float* bias = shift ? shift + place(groups, row, width) : zeros.data();
+#pragma omp simd
+    for (Size i = 0; i < width; ++i) y[row * width + i] = (in[i] - mean) * inverse * (base + gain[i]) + bias[i];
+  }
+}
+
+extern "C" void norm_backward(const float* x, const float* scale, const int32_t* groups, const float* moments,
+                              const float* d_y, float* d_x, float* d_scale, float* d_shift, Size rows, Size width,
+                              Size table_rows, Size centred, double offset) {
+  const auto normalised = [=](Size row, Size i) { return (x[row * width + i] - moments[2 * row]) * moments[2 * row + 1]; };
+  const auto upstream = [=](Size row, Size i) { return d_y[row * width + i]; };
+  if (d_shift) sum_by_group(d_shift, table_rows, groups, rows, width, upstream);
+  if (d_scale)
+    sum_by_group(d_scale, table_rows, groups, rows, width,
+                 [=](Size row, Size i) { return upstream(row, i) * normalised(row, i); });
+  if (!d_x) return;
+  const std::vector<float> zeros(width);
+  const float base = offset;
+#pragma omp parallel for if (rows * width > kWorthThreads)
+  for (Size row = 0; row < rows; ++row) {
+    const float* gain = scale ? scale + place(groups, row, width) : zeros.data();
+    float total = 0, along = 0;
+#pragma omp simd reduction(+ : total, along)
+    for (Size i = 0; i < width; ++i) {
+      const float d = upstream(row, i) * (base + gain[i]);
+      total += d, along += d * normalised(row, i);
+    }
+    total = centred ? total / width : 0, along /= width;
+#pragma omp simd
+    for (Size i = 0; i < width; ++i)
+      d_x[row * width + i] =
+          (upstream(row, i) * (base + gain[i]) - total - normalised(row, i) * along) * moments[2 * row + 1];
+  }
+}
+
+// y = x + gate * branch; without x, just the product.
+extern "C" void residual_forward(const float* x, const float* branch, const float* gate, const int32_t* groups, float* y,
+                                 Size rows, Size width) {
+  const std::vector<float> zeros(x ? 0 : width);
+#pragma omp parallel for if (rows * width > kWorthThreads)
+  for (Size row = 0; row < rows; ++row) {
+    const float *in = x ? x + row * width : zeros.data(), *gain = gate + place(groups, row, width);
+#pragma omp simd
+    for (Size i = 0; i < width; ++i) y[row * width + i] = in[i] + gain[i] * branch[row * width + i];
+  }
+}
+
+extern "C" void residual_backward(const float* branch, const float* gate, const int32_t* groups, const float* d_y,
+                                  float* d_branch, float* d_gate, Size rows, Size width, Size table_rows) {
+  if (d_branch) residual_forward(nullptr, d_y, gate, groups, d_branch, rows, width);
+  if (d_gate)
+    sum_by_group(d_gate, table_rows, groups, rows, width,
+                 [=](Size row, Size i) { return d_y[row * width + i] * branch[row * width + i]; });
+}
+
+// Turns each pair of channels by its angle; the backward pass is the same with direction -1.
+extern "C" void rotary(const float* x, const float* cos, const float* sin, float* y, Size tokens, Size heads, Size size,
+                       Size interleaved, double direction) {
+  const Size half = size / 2;
+  const float sign = direction;
+#pragma omp parallel for if (tokens * heads * size > kWorthThreads)
+  for (Size row = 0; row < tokens * heads; ++row) {
+    const float *in = x + row * size, *c = cos + row / heads * half, *s = sin + row / heads * half;
+    float* out = y + row * size;
+    const auto turn = [=](Size i, Size first, Size second) {
+      out[first] = in[first] * c[i] - sign * in[second] * s[i];
+      out[second] = in[second] * c[i] + sign * in[first] * s[i];
+    };
+    if (interleaved) {
+#pragma omp simd
+      for (Size i = 0; i < half; ++i) turn(i, 2 * i, 2 * i + 1);
+    } else {
+#pragma omp simd
+      for (Size i = 0; i < half; ++i) turn(i, i, half + i);
+    }
+  }
+}

@@ -1,0 +1,68 @@
+"""Updates of flat, dense float32 buffers, in place."""
+
+import math
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_embodied.ops import native
+
+
+@paddle.no_grad()
+def adam(
+    weight: Tensor,
+    gradient: Tensor,
+    first: Tensor,
+    second: Tensor,
+    *,
+    step: int,
+    rate: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    decay: float = 0.0,
+    l2: float = 0.0,
+    gradient_scale: float = 1.0,
+) -> None:
+    """Update number `step`, from 1. `decay` is AdamW's; `l2` is added to the gradient, as Adam does."""
+    keep, correction = 1 - rate * decay, math.sqrt(1 - beta2**step)
+    rate, epsilon = rate * correction / (1 - beta1**step), epsilon * correction
+    if native.handles(weight, gradient):
+        figures = map(float, (gradient_scale, l2, keep, beta1, beta2, rate, epsilon))
+        native.call("adam", weight, gradient, first, second, weight.shape[0], *figures)
+        return
+    gradient = gradient * gradient_scale + weight * l2
+    first.scale_(beta1).add_(gradient * (1 - beta1))
+    second.scale_(beta2).add_(gradient.square() * (1 - beta2))
+    weight.scale_(keep).subtract_(first * rate / (second.sqrt() + epsilon))
+
+
+@paddle.no_grad()
+def sgd(
+    weight: Tensor,
+    gradient: Tensor,
+    velocity: Tensor | None = None,
+    *,
+    rate: float,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+    l2: float = 0.0,
+    gradient_scale: float = 1.0,
+) -> None:
+    direction = gradient * gradient_scale + weight * l2
+    if velocity is not None:
+        velocity.scale_(momentum).add_(direction)
+        direction = direction + velocity * momentum if nesterov else velocity
+    weight.subtract_(direction * rate)
+
+
+def sum_of_squares(buffers: list[Tensor]) -> float:
+    if not buffers:
+        return 0.0
+    if not native.handles(*buffers):
+        return float(paddle.add_n([buffer.square().sum(dtype="float64") for buffer in buffers]))
+    totals = np.zeros((len(buffers), 1))
+    for buffer, total in zip(buffers, totals, strict=True):
+        native.call("sum_of_squares", buffer, total, buffer.shape[0])
+    return float(totals.sum())

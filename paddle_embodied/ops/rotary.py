@@ -1,0 +1,41 @@
+"""Rotary position embedding."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_embodied.ops import native
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Turns x [tokens, heads, size] by constant angles [tokens, size / 2].
+
+    Channel i pairs with i + size / 2, or with its neighbour if `interleaved`.
+    """
+    tokens, heads, size = x.shape
+    if size % 2 or not cos.shape == sin.shape == [tokens, size // 2]:
+        raise ValueError(f"Angles of shape {cos.shape} do not fit heads of shape {x.shape}.")
+    if native.handles(x, cos, sin):
+        return _Rotary.apply(x, cos, sin, interleaved)
+    axis = -1 if interleaved else -2
+    pairs = x.reshape([tokens, heads, size // 2, 2] if interleaved else [tokens, heads, 2, size // 2])
+    first, second = (half.squeeze(axis) for half in paddle.split(pairs, 2, axis=axis))
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    turned = paddle.stack([first * cos - second * sin, second * cos + first * sin], axis=axis)
+    return turned.reshape(x.shape).astype(x.dtype)
+
+
+class _Rotary(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.angles, ctx.interleaved = (cos, sin), interleaved
+        y = native.empty(x.shape, x)
+        native.call("rotary", x, cos, sin, y, *x.shape, interleaved, 1.0)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        d_x = native.empty(d_y.shape, d_y)
+        native.call("rotary", d_y, *ctx.angles, d_x, *d_y.shape, ctx.interleaved, -1.0)
+        return d_x, None, None

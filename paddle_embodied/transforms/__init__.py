@@ -1,0 +1,1 @@
+"""Reversible NumPy steps between robot units and what a model reads."""

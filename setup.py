@@ -1,0 +1,44 @@
+"""Picks the dependencies from PADDLE_EMBODIED_INSTALL: cpu (the default), gpu or client."""
+
+import os
+
+from setuptools import find_packages, setup
+
+CLIENT = [
+    "numpy>=1.24,<2.4",
+    "pyyaml>=6,<7",
+    "opencv-python-headless>=4.8,<6",
+    "av>=14,<19",
+    "websockets>=13,<18",
+    "msgpack>=1,<2",
+    "jinja2>=3.1.6,<4",
+    "tqdm>=4.66,<5",
+    "pillow>=10,<14",
+]
+TRAINING = [
+    "setuptools",  # Paddle imports it without declaring it
+    "safetensors>=0.5,<0.9",
+    "ml_dtypes>=0.4,<0.8",
+    "visualdl>=2.5.3,<3",
+    "pyarrow>=17,<28",
+    "h5py>=3.10,<4",
+    "tokenizers>=0.21,<2",
+    "huggingface_hub>=0.30,<3",
+    "filelock>=3.13,<5",
+]
+FLAVOURS = {
+    "cpu": [*CLIENT, *TRAINING, "paddlepaddle>=3.3.1,<3.4"],
+    "gpu": [*CLIENT, *TRAINING, "paddlepaddle-gpu>=3.3.1,<3.4"],
+    "client": CLIENT,
+}
+
+flavour = os.environ.get("PADDLE_EMBODIED_INSTALL") or "cpu"
+if flavour not in FLAVOURS:
+    raise SystemExit(f"PADDLE_EMBODIED_INSTALL={flavour} is unknown. Use one of: {', '.join(FLAVOURS)}.")
+
+setup(
+    install_requires=FLAVOURS[flavour],
+    packages=[*find_packages(include=["paddle_embodied*"]), "paddle_embodied.configs"],
+    package_dir={"paddle_embodied.configs": "configs"},
+    package_data={"": ["*.yaml", "*.txt", "*.html", "csrc/*", "py.typed"]},
+)

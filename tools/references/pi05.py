@@ -1,0 +1,94 @@
+"""Stores what LeRobot's π0.5 computes at a tiny size. With a folder as argument, loads that export strictly instead."""
+
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from common import gradients, lerobot_features, randomise, shapes, store
+from lerobot.policies.pi05 import modeling_pi05 as reference
+from lerobot.policies.pi05.configuration_pi05 import PI05Config
+from lerobot.policies.pi05.processor_pi05 import Pi05PrepareStateTokenizerProcessorStep
+from lerobot.processor import TransitionKey
+
+from unittests.named_values import named_rng, normal, pixels
+
+CAMERAS = ["observation.images.base", "observation.images.wrist", "observation.images.absent"]
+
+
+def build(config: PI05Config, language: tuple, expert: tuple, vision: tuple, vocab: int) -> torch.nn.Module:
+    """LeRobot's sizes are constants, so its constructors are wrapped. `vision` is width, layers, MLP and heads."""
+    make_vlm, make_expert = reference.PaliGemmaForConditionalGenerationWithPiGemma, reference.PiGemmaForCausalLM
+
+    def vlm(config):
+        tower = config.vision_config
+        tower.hidden_size, tower.num_hidden_layers, tower.intermediate_size, tower.num_attention_heads = vision
+        tower.projection_dim, config.text_config.vocab_size = config.text_config.hidden_size, vocab
+        return make_vlm(config=config)
+
+    def action_expert(config):
+        config.vocab_size = vocab
+        return make_expert(config=config)
+
+    sizes = {"gemma_2b": reference.GemmaConfig(*language), "gemma_300m": reference.GemmaConfig(*expert)}
+    with patch.multiple(
+        reference,
+        get_gemma_config=sizes.get,
+        PiGemmaForCausalLM=action_expert,
+        PaliGemmaForConditionalGenerationWithPiGemma=vlm,
+    ):
+        return reference.PI05Policy(config)
+
+
+def tiny() -> torch.nn.Module:
+    features = lerobot_features(CAMERAS, (48, 64), 8, 7)
+    config = PI05Config(chunk_size=10, n_action_steps=10, image_resolution=(56, 56), **features)
+    return build(config, (32, 3, 48, 8, 1, 6), (16, 3, 24, 8, 1, 6), (20, 2, 28, 2), 512)
+
+
+def published_shapes() -> dict[str, list[int]]:
+    features = {**lerobot_features(CAMERAS, (224, 224), 8, 7), "device": None}
+    with torch.device("meta"), patch.object(torch.nn.Module, "to", lambda self, *_, **__: self):
+        return shapes(reference.PI05Policy(PI05Config(**features)))
+
+
+def prompts(tasks: list[str]) -> list[str]:
+    transition = {
+        TransitionKey.OBSERVATION: {"observation.state": torch.from_numpy(normal("state", len(tasks), 8))},
+        TransitionKey.COMPLEMENTARY_DATA: {"task": tasks},
+    }
+    return Pi05PrepareStateTokenizerProcessorStep()(transition)[TransitionKey.COMPLEMENTARY_DATA]["task"]
+
+
+def main() -> None:
+    policy = tiny()
+    recipe = randomise(policy)
+    batch = {name: torch.from_numpy(pixels(name, 2, 48, 64, 3)).permute(0, 3, 1, 2) / 255 for name in CAMERAS[:2]}
+    batch |= {
+        "observation.language.tokens": torch.from_numpy(named_rng("tokens").integers(1, 512, (2, 12))),
+        "observation.language.attention_mask": torch.arange(12) < torch.tensor([[12], [7]]),
+        "action": torch.from_numpy(normal("action", 2, 10, 7)),
+        "action_is_pad": torch.arange(10) >= torch.tensor([[10], [6]]),
+    }
+    noise = torch.from_numpy(normal("noise", 2, 10, 32))
+    policy.model.sample_noise, policy.model.sample_time = lambda *_: noise, lambda *_: torch.tensor([0.3, 0.85])
+    loss = policy(batch)[0]
+    loss.backward()
+    arrays = {
+        "loss": loss,
+        "actions": policy.predict_action_chunk(batch, noise=noise),
+        "image": policy._preprocess_images(batch)[0][0][0].permute(1, 2, 0),
+        **gradients(policy),
+    }
+    tasks = [" put_the cup\ndown ", "拿起杯子"]
+    facts = {"tasks": tasks, "prompts": prompts(tasks), "shapes": shapes(policy), "published": published_shapes()}
+    store("pi05", arrays, weights=recipe, **facts)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        from safetensors.torch import load_file
+
+        print(tiny().load_state_dict(load_file(Path(sys.argv[1]) / "model.safetensors"), strict=True))
+    else:
+        main()

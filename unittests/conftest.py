@@ -1,0 +1,31 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault(
+    "PADDLE_EMBODIED_CACHE", str(Path(tempfile.gettempdir()) / f"paddle_embodied_tests_{os.getuid()}")
+)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real datasets."""
+    folder = os.environ.get("PADDLE_EMBODIED_TEST_DATA")
+    if not folder:
+        pytest.skip("PADDLE_EMBODIED_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(params=["cpp", "plain"])
+def form(request):
+    """Runs a test with the C++ kernels, and again with plain Paddle."""
+    from paddle_embodied import ops
+    from paddle_embodied.ops import native
+
+    if request.param == "cpp" and native.library() is None:
+        pytest.skip("no C++ compiler")
+    with ops.plain_forms(request.param == "plain"):
+        yield request.param

@@ -1,0 +1,133 @@
+"""The C++ kernels against the plain forms, and attention against a dense NumPy softmax."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_embodied import ops
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.ops import optimizer
+from paddle_embodied.ops.activation import ACTIVATIONS
+from paddle_embodied.ops.build import supported_instruction_sets
+from unittests.named_values import normal
+from unittests.parity import assert_close
+
+
+def both_forms_agree(function, *arrays):
+    results = []
+    for plain in (False, True):
+        inputs = [paddle.to_tensor(array, stop_gradient=False) for array in arrays]
+        with ops.plain_forms(plain):
+            output = function(*inputs)
+        (output * paddle.to_tensor(normal("upstream", *output.shape))).sum().backward()
+        results.append([output, *(item.grad for item in inputs)])
+    for index, (fast, plain) in enumerate(zip(*results, strict=True)):
+        assert_close(fast, plain, 2e-5, name=f"result {index}")
+
+
+def random_ranges(rng, queries, keys):
+    edges = [0, *sorted(rng.choice(np.arange(1, keys), 4, replace=False).tolist()), keys]
+    spans = [(0, queries - 1, 0, edges[1])]
+    for start, end in zip(edges[1:], edges[2:], strict=False):
+        first, last = sorted(rng.integers(0, queries + 1, 2).tolist())
+        spans.append((first, last, start, end, bool(rng.integers(2))))
+    return Ranges(spans)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention(seed):
+    rng = np.random.default_rng(seed)
+    queries, keys, key_heads, sharing, size = map(int, rng.integers([3, 6, 1, 1, 2], [150, 260, 4, 4, 80]))
+    ranges = random_ranges(rng, queries, keys)
+    q = normal("q", queries, key_heads * sharing, size)
+    k, v = normal("kv", 2, keys, key_heads, size)
+    bias = normal("bias", keys) * (seed % 2)
+    key_bias = paddle.to_tensor(bias) if seed % 2 else None
+    both_forms_agree(lambda *qkv: ops.attention(*qkv, ranges, key_bias=key_bias), q, k, v)
+
+    scores = np.einsum("qhd,khd->hqk", q, k.repeat(sharing, 1)) / np.sqrt(size) + bias
+    weights = np.exp(scores) * ranges.mask(queries, keys)
+    expected = np.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdims=True) + 1e-30), v.repeat(sharing, 1))
+    assert_close(ops.attention(*map(paddle.to_tensor, (q, k, v)), ranges, key_bias=key_bias), expected, 1e-5)
+
+
+def test_causal_blocks():
+    ranges = Ranges.blocks([70, 1, 130], causal=True)
+    assert (ranges.mask(201, 201)[71:, 71:] == np.tri(130)).all()
+    both_forms_agree(lambda *qkv: ops.attention(*qkv, ranges), *normal("qkv", 3, 201, 2, 16))
+
+
+@pytest.mark.parametrize("norm", [ops.rms_norm, ops.layer_norm])
+def test_norms(norm):
+    x, groups = 3 + normal("x", 700, 53), paddle.to_tensor(np.arange(700, dtype=np.int32) % 3)
+    both_forms_agree(norm, x)
+    both_forms_agree(norm, x, *normal("affine", 2, 53))
+    both_forms_agree(lambda *inputs: norm(*inputs, groups, plus_one=True), x, *normal("tables", 2, 4, 53))
+
+
+def test_gated_residual():
+    groups = paddle.to_tensor(np.arange(700, dtype=np.int32) % 3)
+    both_forms_agree(lambda *inputs: ops.gated_residual(*inputs, groups), *normal("x", 2, 700, 53), normal("g", 3, 53))
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activations(kind):
+    x = 4 * normal("x", 701, 53)
+    both_forms_agree(lambda x: ops.activation(x, kind), x)
+    both_forms_agree(lambda x, up: ops.activation(x, kind, up), x, normal("up", 701, 53))
+    assert np.isnan(ops.activation(paddle.to_tensor([np.nan]), kind).item())
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary(interleaved):
+    cos, sin = map(paddle.to_tensor, normal("angles", 2, 19, 11))
+    both_forms_agree(lambda x: ops.rotary(x, cos, sin, interleaved), normal("x", 19, 3, 22))
+
+
+def test_linear_with_a_strided_input():
+    both_forms_agree(lambda x, w, b: ops.linear(x.T, w, b), normal("x", 33, 70), normal("w", 33, 9), normal("b", 9))
+
+
+def test_adam_matches_paddle(form):
+    start = normal("weight", 1001)
+    parameter = paddle.create_parameter([1001], "float32", default_initializer=paddle.nn.initializer.Assign(start))
+    reference = paddle.optimizer.AdamW(0.01, 0.8, 0.9, 1e-3, [parameter], 0.1)
+    weight, first, second = paddle.to_tensor(start), paddle.zeros([1001]), paddle.zeros([1001])
+    for step in range(1, 5):
+        parameter.grad = gradient = paddle.to_tensor(normal(f"gradient {step}", 1001))
+        assert optimizer.sum_of_squares([gradient]) == pytest.approx(float(gradient.square().sum()), rel=1e-5)
+        optimizer.adam(
+            weight, gradient, first, second, step=step, rate=0.01, beta1=0.8, beta2=0.9, epsilon=1e-3, decay=0.1
+        )
+        reference.step()
+    assert_close(weight - paddle.to_tensor(start), parameter.numpy() - start)
+
+
+def test_shapes_that_would_overrun_memory_are_refused():
+    x = paddle.ones([4, 2, 8])
+    with pytest.raises(ValueError, match="ranges need"):
+        ops.attention(x, x, x, Ranges.blocks([5]))
+    with pytest.raises(ValueError, match="below 2"):
+        ops.rms_norm(paddle.ones([1, 8]), paddle.ones([2, 8]), groups=paddle.to_tensor([2], "int32"))
+    with pytest.raises(ValueError, match="same key twice"):
+        ops.attention(x, x, x, Ranges([(0, 4, 0, 3), (1, 2, 2, 4)]))
+
+
+@pytest.mark.parametrize("instruction_set", supported_instruction_sets()[1:])
+def test_slower_instruction_sets_on_two_threads(instruction_set):
+    environment = {**os.environ, "PADDLE_EMBODIED_KERNELS": instruction_set, "OMP_NUM_THREADS": "2"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not instruction_sets and not compiler"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout
+
+
+def test_without_a_compiler_one_line_says_so(tmp_path):
+    code = "import paddle; from paddle_embodied import ops; [print(ops.rms_norm(paddle.ones([4]))[0].item()) for _ in 'ab']"
+    environment = {**os.environ, "CXX": "no-such-compiler", "PADDLE_EMBODIED_CACHE": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
+    assert [round(float(line), 3) for line in result.stdout.split()] == [1, 1]
+    assert result.stderr.count("No C++ kernels") == 1
