@@ -1,0 +1,37 @@
+"""Auto-DP: data parallelism in which ranks never talk about the batch.
+
+Import it in place of `paddle.distributed`. Names that are not defined here are Paddle's.
+"""
+
+from typing import Any
+
+import paddle.distributed
+
+from paddle_embodied.distributed.layers import full_state_dict, on_local_tensors, shard_layer
+from paddle_embodied.distributed.loader import shard_dataloader
+from paddle_embodied.distributed.one_line import disable_auto_dp, enable_auto_dp
+from paddle_embodied.distributed.optimizer import ShardedOptimizer, shard_optimizer
+from paddle_embodied.distributed.scalars import barrier, global_count, global_mean
+from paddle_embodied.distributed.stages import ShardingStage0, ShardingStage1, ShardingStage2, ShardingStage3
+
+__all__ = [
+    "ShardedOptimizer",
+    "ShardingStage0",
+    "ShardingStage1",
+    "ShardingStage2",
+    "ShardingStage3",
+    "barrier",
+    "disable_auto_dp",
+    "enable_auto_dp",
+    "full_state_dict",
+    "global_count",
+    "global_mean",
+    "on_local_tensors",
+    "shard_dataloader",
+    "shard_layer",
+    "shard_optimizer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(paddle.distributed, name)

@@ -1,5 +1,7 @@
 """Every private name of Paddle that we use. unittests/ops/test_internals.py fails if a release changes one."""
 
+import copy
+import ctypes
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ from paddle import Tensor
 from paddle.base import core
 from paddle.distributed.auto_parallel import auto_dp_utils
 
+SUM = core.ReduceOp.SUM
 _CPU = paddle.CPUPlace()
 
 
@@ -119,3 +122,21 @@ def sharding_of(stage: Any) -> tuple[Any, Any]:
 def uses_batch_statistics(layer: Any) -> bool:
     is_batch_norm = isinstance(layer, paddle.nn.layer.norm._BatchNormBase | paddle.nn.BatchNorm)
     return is_batch_norm and layer.training and not layer._use_global_stats
+
+
+def loader_copy(loader: Any) -> Any:
+    """A DataLoader with the same settings and no workers of its own yet."""
+    twin = copy.copy(loader)
+    twin._iterator, twin._persistent_workers = None, False
+    return twin
+
+
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """Overwrites the memory of a dense window. `copy_` and `set_value` may give it new memory instead."""
+    if target.place.is_cpu_place() and source.place.is_cpu_place():
+        source = source.contiguous()
+        if source.shape != target.shape or source.dtype != target.dtype:
+            raise ValueError(f"Cannot copy {source.shape} {source.dtype} into {target.shape} {target.dtype}.")
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), int(source.size) * source.element_size())
+    else:
+        target[:] = source

@@ -1,0 +1,95 @@
+"""Moves flat buffers between ranks. This is the one file that knows Gloo from NCCL."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddle_embodied.ops import internals
+
+
+class Transfer(NamedTuple):
+    """One collective, with the bytes that an ideal ring sends from each rank for it."""
+
+    kind: str
+    ranks: int
+    sent: float
+
+
+def start_backend() -> None:
+    if not dist.is_initialized():
+        dist.init_parallel_env()
+
+
+def current_device_setter() -> Any:
+    """A function that puts another thread on this thread's device."""
+    device = paddle.get_device()
+    return (lambda: None) if device == "cpu" else (lambda: paddle.set_device(device))
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.shape[0] * tensor.element_size()
+
+
+class Team:
+    """Some ranks and their own process group, which nothing else uses. Tensors are dense and flat."""
+
+    def __init__(self, partition: Sequence[Sequence[int]], rank: int, trace: collections.deque[Transfer]) -> None:
+        """Every rank builds every team of the partition, and keeps the one that it is in."""
+        self.trace = trace
+        for ranks in map(sorted, partition):
+            group = dist.new_group(ranks) if len(ranks) > 1 else None
+            if group is not None:
+                dist.barrier()  # Gloo groups made back to back race each other
+            if rank in ranks:
+                self.size, self.index = len(ranks), ranks.index(rank)
+                self.backend: Any = group and group.process_group
+        self.is_gloo = self.size > 1 and self.backend.name().upper() == "GLOO"
+
+    def _note(self, kind: str, tensor: Tensor, passes: int = 1) -> None:
+        self.trace.append(Transfer(kind, self.size, passes * _bytes(tensor) * (self.size - 1) / self.size))
+
+    def part(self, whole: Tensor, index: int) -> Tensor:
+        length = whole.shape[0] // self.size
+        return internals.window(whole, index * length, (index + 1) * length)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the team's first rank, in place."""
+        if self.size > 1:
+            self._note("broadcast", tensor)
+            self.backend.broadcast(tensor, 0, True).wait()
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            self._note("all_reduce", tensor, passes=2)
+            self.backend.all_reduce(tensor, internals.SUM, True).wait()
+
+    def all_gather(self, whole: Tensor) -> None:
+        """Each rank has filled its own part of `whole`, and gets the others."""
+        if self.size == 1:
+            return
+        self._note("all_gather", whole)
+        if self.is_gloo:  # its all-gather goes through a copy, and takes twice as long
+            for owner in range(self.size):
+                self.backend.broadcast(self.part(whole, owner), owner, True).wait()
+        else:
+            self.backend.all_gather_into_tensor(whole, self.part(whole, self.index), True).wait()
+
+    def reduce_scatter(self, whole: Tensor) -> Tensor:
+        """This rank's part of the sum, in float32."""
+        if self.size == 1:
+            return whole.astype("float32")
+        self._note("reduce_scatter", whole)
+        received = paddle.empty([whole.shape[0] // self.size], whole.dtype)
+        if not self.is_gloo:
+            self.backend.reduce_scatter_tensor(received, whole, internals.SUM, True).wait()
+            return received.astype("float32")
+        # Gloo has none. A scatter from each rank sends the same bytes, and is twice as fast as a reduce to each.
+        total = paddle.zeros(received.shape, "float32")
+        for source in range(self.size):
+            self.backend.scatter_tensor(received, whole, source, True).wait()
+            total.add_(received.astype("float32"))
+        return total

@@ -1,0 +1,106 @@
+"""This process's place among the ranks. Like Paddle's own process group, there is one for each process."""
+
+import atexit
+import collections
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.distributed.collectives import Team, Transfer, current_device_setter, start_backend
+from paddle_embodied.distributed.conductor import Conductor, Phase
+from paddle_embodied.distributed.feed import Feed
+from paddle_embodied.distributed.switchboard import RankError, Switchboard
+from paddle_embodied.ops import internals
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class World:
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.trace: collections.deque[Transfer] = collections.deque(maxlen=10_000)  # the latest collectives
+        self.feed = Feed()
+        self.layers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # from shard_layer, to its mesh
+        self._teams: dict[str, Team] = {}
+        switchboard = None
+        if self.size > 1:
+            start_backend()
+            switchboard = Switchboard(self.rank, self.size, DEFAULT_TIMEOUT)
+            atexit.register(self._linger)
+        self.conductor = Conductor(switchboard, current_device_setter())
+        self.meet = self.conductor.meet
+        self.everyone = self.team([range(self.size)])
+        self._number = self.conductor.enrol(self)
+
+    def set_timeout(self, seconds: float) -> None:
+        if self.conductor.switchboard is not None:
+            self.conductor.switchboard.timeout = seconds
+
+    def announce_failure(self, error: BaseException) -> None:
+        if self.conductor.switchboard is not None and self.conductor.failure is None:
+            self.conductor.failure = error
+            cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            self.conductor.switchboard.announce_failure(cause)
+
+    def team(self, partition: Sequence[Sequence[int]]) -> Team:
+        key = repr(sorted(map(sorted, partition)))
+        if key not in self._teams:
+            self.meet("making a process group")
+            self._teams[key] = Team(partition, self.rank, self.trace)
+        return self._teams[key]
+
+    def mesh(self, shard_size: int | None = None) -> Any:
+        """All ranks on the axis `dp`. With `shard_size`, `dp` has that many, and `replica` counts such groups."""
+        if shard_size is None:
+            return dist.ProcessMesh(list(range(self.size)), dim_names=["dp"])
+        require(self.size % shard_size == 0, f"--hsdp-shard-size {shard_size} must divide the {self.size} ranks.")
+        return dist.ProcessMesh(np.arange(self.size).reshape(-1, shard_size).tolist(), dim_names=["replica", "dp"])
+
+    def check_mesh(self, mesh: Any) -> None:
+        require(
+            sorted(mesh.process_ids) == list(range(self.size)),
+            f"The mesh holds ranks {mesh.process_ids}, but auto-DP needs each of the {self.size} ranks once.",
+        )
+
+    def replicate(self, tensor: Tensor, mesh: Any) -> Tensor:
+        """Marks this rank's own values as Replicate, so that no operation on them communicates."""
+        if self.size == 1 or tensor.is_dist():
+            return tensor
+        marked = internals.from_local(tensor.contiguous(), mesh, [dist.Replicate()] * mesh.ndim)
+        marked.stop_gradient = tensor.stop_gradient
+        return marked
+
+    def broadcast(self, flat: Tensor) -> None:
+        """Rank 0's values, in place. Every rank calls it."""
+        self._together("broadcast", flat)
+
+    def all_reduce(self, flat: Tensor) -> None:
+        self._together("all_reduce", flat)
+
+    def _together(self, action: str, flat: Tensor) -> None:
+        self.conductor.wait(self.conductor.request(Phase.MEETING, 0, self._number, action, flat))
+
+    def serve(self, action: str, flat: Tensor) -> None:
+        getattr(self.everyone, action)(flat)
+
+    def _linger(self) -> None:
+        """A rank that ends first still lends its shards, say to rank 0 saving the model."""
+        if hasattr(sys, "last_value"):  # the script ended with an exception
+            self.announce_failure(sys.last_value)  # type: ignore[arg-type]
+        elif self.conductor.failure is None:
+            with contextlib.suppress(RankError):
+                self.meet("the end of the script")
+
+
+@functools.cache
+def world() -> World:
+    """Joins the other ranks on first use."""
+    return World()
