@@ -85,7 +85,7 @@ class TrainingConfig:
     # Run
     train_iters: int = setting(150_000, "Optimizer steps.", least=1)
     output_dir: str = setting("outputs/default", "The run's folder.")
-    per_device_batch_size: int = setting(4, "Samples in a rank's micro-batch.", least=1)
+    per_device_batch_size: int | None = setting(None, "Samples in a rank's micro-batch. Unset: 4.", least=1)
     gradient_accumulation_steps: int = setting(1, "Micro-batches a step on each rank.", least=1)
     global_batch_size: int | None = setting(None, "Samples a step over all ranks, instead of the product.", least=1)
     seed: int = setting(3047, "Seeds the weights, the order of samples, noise and augmentation.", least=0)
@@ -173,7 +173,12 @@ class TrainingConfig:
         )
 
     def samples_per_step(self, ranks: int) -> int:
-        return self.global_batch_size or self.per_device_batch_size * self.gradient_accumulation_steps * ranks
+        return self.global_batch_size or (self.per_device_batch_size or 4) * self.gradient_accumulation_steps * ranks
+
+    def micro_batches(self, ranks: int, batch_size: int) -> int:
+        """On each rank. Beside a global batch size, the per-device size is a limit that accumulation keeps to."""
+        needed = -(-batch_size // (ranks * self.per_device_batch_size)) if self.per_device_batch_size else 1
+        return max(needed, self.gradient_accumulation_steps)
 
 
 @dataclass(frozen=True)

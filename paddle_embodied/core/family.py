@@ -4,6 +4,7 @@ import abc
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -59,6 +60,8 @@ class Family(abc.ABC, Generic[Config]):
 
     config_class: ClassVar[type[ModelConfig]]
     data_config_class: ClassVar[type[DataConfig]] = DataConfig
+    # Whether an episode's memory needs every frame since the last call. Clients then send those, and run whole chunks.
+    streams: ClassVar[bool] = False
 
     def __init__(self, config: Config, robots: Sequence[Robot], tokenizer_source: Any = None) -> None:
         self.config = config
@@ -111,6 +114,10 @@ class Family(abc.ABC, Generic[Config]):
     @abc.abstractmethod
     def collate(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Batch:
         """Joins transformed samples and draws their noise. When serving, the samples have no actions."""
+
+    def shipped_statistics(self, pretrained: Path) -> Statistics:
+        """Statistics that come with upstream weights and should replace the computed ones, by embodiment."""
+        return {}
 
     @classmethod
     def own_sources(cls, config: RunConfig) -> tuple[SampleSource, SampleSource | None] | None:

@@ -1,0 +1,1 @@
+"""Readers and the writer, statistics, caches, the sampler and the loader."""

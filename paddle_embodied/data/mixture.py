@@ -1,0 +1,83 @@
+"""From a run's settings to its datasets, split into training and held-out episodes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from paddle_embodied.core.config import DataConfig, ReaderConfig, TrainingConfig
+from paddle_embodied.core.errors import brief, require
+from paddle_embodied.core.sample import Robot, seeded
+from paddle_embodied.data.dataset import Dataset, format_name, open_reader
+from paddle_embodied.data.dummy import DummyReader
+from paddle_embodied.data.survey import Survey
+from paddle_embodied.data.windows import Part
+
+
+def open_datasets(data: DataConfig, training: TrainingConfig) -> list[tuple[Dataset, float | None]]:
+    """Each dataset with its weight. An entry of a mixture inherits what it leaves at the default from `data:`."""
+    if format_name(training.dataset_format) == "dummy":
+        require(not training.dataset_path and not data.mixture, "--dataset-format dummy takes no dataset path.")
+        return [(Dataset(DummyReader(data.dummy, training.num_samples), data), None)]
+    require(
+        bool(training.dataset_path) != bool(data.mixture),
+        "Give the data one way: --dataset-path, data.mixture, or --dataset-format dummy.",
+    )
+    if training.dataset_path:
+        return [(Dataset(open_reader(training.dataset_path, training.dataset_format), data), None)]
+    require(
+        len({entry.weight is None for entry in data.mixture}) == 1,
+        "Give every entry of data.mixture a weight, or none.",
+    )
+    opened = []
+    for index, entry in enumerate(data.mixture):
+        require(entry.path, f"data.mixture[{index}].path must be set.")
+        unset = [name for name, default in vars(ReaderConfig()).items() if getattr(entry, name) == default]
+        config = dataclasses.replace(entry, **{name: getattr(data, name) for name in unset})
+        opened.append((Dataset(open_reader(entry.path, entry.format), config), entry.weight))
+    return opened
+
+
+def split_parts(data: DataConfig, training: TrainingConfig) -> tuple[list[Part], list[Part]]:
+    """Training and validation parts. Which episodes are held out does not depend on the seed."""
+    train, held_out = [], []
+    for dataset, weight in open_datasets(data, training):
+        dataset.require_actions()
+        survey = Survey(dataset)
+        survey.require_sound()
+        count, episodes = training.validation_episodes, dataset.episode_ids
+        require(
+            count < len(episodes), f"--validation-episodes {count} leaves none of {dataset.path}'s {len(episodes)}."
+        )
+        held = set(seeded("validation").permutation(episodes)[:count].tolist())
+        train.append(Part(survey, [episode for episode in episodes if episode not in held], weight))
+        held_out += [Part(survey, sorted(held))] if held else []
+    return train, held_out
+
+
+def robots_of(parts: Sequence[Part]) -> list[Robot]:
+    """One for each embodiment, with the cameras of all its datasets."""
+    robots: dict[str, Robot] = {}
+    for part in parts:
+        robot = part.survey.robot
+        first = robots.setdefault(robot.embodiment, robot)
+        require(
+            (first.state_dim, first.action_dim) == (robot.state_dim, robot.action_dim),
+            f"{part.survey.dataset.path} has {robot.state_dim} state and {robot.action_dim} action dimensions, and an "
+            f"earlier dataset of '{robot.embodiment}' has {first.state_dim} and {first.action_dim}. "
+            "Give each its own `embodiment` in data.mixture.",
+        )
+        added = {name: size for name, size in robot.cameras.items() if name not in first.cameras}
+        robots[robot.embodiment] = dataclasses.replace(first, cameras={**first.cameras, **added})
+    return list(robots.values())
+
+
+def check_cameras(saved: Sequence[Robot], robots: Sequence[Robot]) -> None:
+    """A model that has learnt its cameras would silently get them mixed up."""
+    by_name = {robot.embodiment: robot for robot in saved}
+    for robot in robots:
+        before = by_name.get(robot.embodiment, robot)
+        require(
+            list(before.cameras) == list(robot.cameras),
+            f"The checkpoint knows '{robot.embodiment}' with the cameras {brief(before.cameras)}, and the data has "
+            f"{brief(robot.cameras)}. Match them with data.rename_cameras and data.cameras, or set another "
+            "data.embodiment if this is another robot.",
+        )

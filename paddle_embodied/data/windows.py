@@ -1,0 +1,99 @@
+"""Cuts robot episodes into the time windows that a family asks for."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.ranges import offsets
+from paddle_embodied.core.sample import Draw, Sample, Window
+from paddle_embodied.data.frame_cache import FrameCache
+from paddle_embodied.data.survey import Survey
+
+
+class Part(NamedTuple):
+    """Some episodes of one dataset, and their share of the samples."""
+
+    survey: Survey
+    episodes: Sequence[int]
+    weight: float | None = None
+
+
+class Place(NamedTuple):
+    survey: Survey
+    episode: int
+    step: int
+
+    @property
+    def length(self) -> int:
+        return self.survey.dataset.lengths[self.episode]
+
+
+class Windows:
+    """A `SampleSource` with one sample for each step that a window may start at. Windows never cross episodes."""
+
+    def __init__(self, parts: Sequence[Part], family: Family, cache: FrameCache) -> None:
+        self.parts, self.family, self.cache = parts, family, cache
+        self._episodes = [(part.survey, episode) for part in parts for episode in part.episodes]
+        counts = [self._starts_in(part) for part in parts]
+        self.part_sizes = [sum(listed) for listed in counts]
+        self._first = offsets(itertools.chain(*counts))
+
+    def _starts_in(self, part: Part) -> list[int]:
+        lengths = [part.survey.dataset.lengths[episode] for episode in part.episodes]
+        needed = self.family.min_steps(part.survey.robot)
+        require(
+            max(lengths) >= needed,
+            f"A sample of this model needs {needed} frames, and the longest episode of {part.survey.dataset.path} "
+            f"has {max(lengths)}. Shorten the model's clip or horizon.",
+        )
+        return [max(0, length - needed + 1) for length in lengths]
+
+    def __len__(self) -> int:
+        return self._first[-1]
+
+    def place(self, index: int) -> Place:
+        number = bisect.bisect_right(self._first, index) - 1
+        return Place(*self._episodes[number], index - self._first[number])
+
+    def _window(self, place: Place, draw: Draw) -> Window:
+        return self.family.window(place.survey.robot, place.length - place.step, draw.rng("window"))
+
+    def cost(self, index: int, draw: Draw) -> float:
+        place = self.place(index)
+        return self.family.cost(place.survey.robot, self._window(place, draw))
+
+    def load(self, index: int, draw: Draw, with_images: bool = True) -> Sample:
+        place = self.place(index)
+        survey, window = place.survey, self._window(place, draw)
+        frames, frame_valid = _steps(place, window.frames)
+        actions, action_valid = _steps(place, window.actions)
+        states, all_actions, tasks = (survey.rows(name, place.episode) for name in ("states", "actions", "tasks"))
+        assert all_actions is not None
+        assert tasks is not None
+        robot, episode = self.family.robots[survey.robot.embodiment], survey.dataset.episode(place.episode)
+        images = {
+            camera: self.cache.frames(survey.key, episode, camera, frames.tolist(), self.family.resize(robot, camera))
+            for camera in robot.cameras
+            if with_images and camera in survey.robot.cameras
+        }
+        return Sample(
+            images=images,
+            state=None if states is None else states[_steps(place, window.states)[0]],
+            actions=all_actions[actions],
+            instruction=survey.instructions[tasks[place.step, 0]],
+            embodiment=robot.embodiment,
+            frame_valid=frame_valid,
+            action_valid=action_valid,
+            extras={"dataset": survey.key, "episode": place.episode, "step": place.step, "window": window},
+        )
+
+
+def _steps(place: Place, wanted: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    steps = place.step + np.array(wanted, int)
+    inside = np.minimum(np.maximum(steps, 0), place.length - 1)
+    return inside, inside == steps
