@@ -1,0 +1,1 @@
+"""Saving, resharding and exporting weights, and reading those of others."""

@@ -126,7 +126,7 @@ def test_slower_instruction_sets_on_two_threads(instruction_set):
 
 
 def test_without_a_compiler_one_line_says_so(tmp_path):
-    code = "import paddle; from paddle_embodied import ops; [print(ops.rms_norm(paddle.ones([4]))[0].item()) for _ in 'ab']"
+    code = "import paddle; from paddle_embodied import ops" + "; print(ops.rms_norm(paddle.ones([4]))[0].item())" * 2
     environment = {**os.environ, "CXX": "no-such-compiler", "PADDLE_EMBODIED_CACHE": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
     assert [round(float(line), 3) for line in result.stdout.split()] == [1, 1]

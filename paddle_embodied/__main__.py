@@ -1,0 +1,4 @@
+from paddle_embodied.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

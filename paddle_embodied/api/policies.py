@@ -1,0 +1,152 @@
+"""Loads and exports what a run has saved."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paddle_embodied.api.configs import config_from, family_class
+from paddle_embodied.checkpoint import description, exporting, reading
+from paddle_embodied.checkpoint.description import Description
+from paddle_embodied.checkpoint.matching import Matched
+from paddle_embodied.checkpoint.weights import MergedAdapters, Weights, open_weights
+from paddle_embodied.core.config import RunConfig
+from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.files import locate
+from paddle_embodied.core.sample import seeded
+from paddle_embodied.transforms.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from paddle_embodied.serving.runner import PolicyRunner
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One of our checkpoints or exports."""
+
+    folder: Path
+    description: Description
+    config: RunConfig
+    weights: Weights  # averaged and merged, as they are served
+
+    @property
+    def tokenizer(self) -> Any:
+        return saved_tokenizer(self.folder)
+
+    def family(self) -> Family:
+        return family_class(self.config.model.model_type)(self.config.model, self.description.robots, self.tokenizer)
+
+    def match(self, policy: Any, family: Family, whole: bool = True) -> Matched:
+        return match_weights(self.weights, policy, family, self.description.layout == "native", whole)
+
+
+def saved_tokenizer(folder: Path) -> Path | None:
+    return folder / "tokenizer" if (folder / "tokenizer").is_dir() else None
+
+
+def is_ours(path: Path) -> bool:
+    return (path / description.FILE).exists() or (path / "checkpoints").is_dir() or (path / "run.json").exists()
+
+
+def open_saved(source: PathLike) -> Saved:
+    """A run (its newest sound checkpoint), a checkpoint or an export."""
+    path = locate(source, "run or checkpoint")
+    candidates = [path] if (path / reading.MANIFEST).exists() else reading.list_checkpoints(path)
+    folder = reading.newest_sound(candidates) if candidates else path
+    require(
+        (folder / description.FILE).exists(),
+        f"{path} holds no checkpoint or export of paddle_embodied. Give a run's --output-dir once it has saved, or one "
+        "of its checkpoints/step_N. Other weights go to `train --pretrained-checkpoint`.",
+    )
+    described = Description.read(folder)
+    config = config_from(described.config)
+    weights = reading.Checkpoint(folder) if candidates else open_weights(folder)
+    return Saved(
+        folder, described, config, MergedAdapters(weights, config.training.lora_alpha / config.training.lora_r)
+    )
+
+
+def build_lazily(family: Family) -> Any:
+    """The policy with no memory behind its parameters."""
+    import paddle
+
+    with paddle.LazyGuard():
+        return family.build_policy()
+
+
+def match_weights(weights: Weights, policy: Any, family: Family, native: bool, whole: bool) -> Matched:
+    shapes = {name: parameter.shape for name, parameter in policy.named_parameters()}
+    return Matched(weights, shapes, family.weight_map(policy), native, whole)
+
+
+def first_weights(matched: Matched | None, seed: int) -> Callable[[str, Any], np.ndarray | None]:
+    """Stored values where there are any. The rest start from the seed and their own name, alike on every rank."""
+    import paddle
+
+    def source(name: str, _: Any) -> np.ndarray | None:
+        paddle.seed(int(seeded(seed, name).integers(2**31)))
+        return matched.read(name) if matched else None
+
+    return source
+
+
+def load_model(source: PathLike) -> tuple[Any, Family, Saved]:
+    """The network with its weights, in evaluation mode."""
+    from paddle_embodied.ops import arrays, internals
+
+    saved = open_saved(source)
+    family = saved.family()
+    policy = build_lazily(family)
+    matched = saved.match(policy, family)
+    for name, parameter in policy.named_parameters():
+        internals.become(parameter, arrays.to_tensor(np.asarray(matched.read(name))))
+    policy.eval()
+    return policy, family, saved
+
+
+def load_policy(source: PathLike, seed: int = 0) -> "PolicyRunner":
+    """A policy that takes raw observations and returns actions in robot units."""
+    from paddle_embodied.serving.runner import PolicyRunner
+
+    policy, family, saved = load_model(source)
+    return PolicyRunner(policy, family, Pipeline(family, saved.description.statistics), seed)
+
+
+def export(source: PathLike, out: PathLike, layout: str = "native") -> Path:
+    """Writes whole float32 weights, with adapters merged, and all else that serving needs."""
+    if layout not in ("native", "upstream"):
+        raise unknown("layout", layout, ("native", "upstream"))
+    out = Path(out).expanduser().resolve()
+    require(
+        not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} already exists. Choose another --out."
+    )
+    saved = open_saved(source)
+    family = saved.family()
+    policy = build_lazily(family)
+    matched = saved.match(policy, family)
+
+    def read(name: str) -> np.ndarray:
+        return np.asarray(matched.read(name))
+
+    native = ((name, read(name)) for name in matched.shapes)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f".{out.name}.", dir=out.parent)) / "export"
+    try:
+        folder.mkdir()
+        exporting.write_model(
+            folder, native if layout == "native" else exporting.upstream_tensors(read, family.weight_map(policy))
+        )
+        dataclasses.replace(saved.description, layout=layout).write(folder, family.tokenizer)
+        folder.replace(out)
+    finally:
+        shutil.rmtree(folder.parent)
+    return out

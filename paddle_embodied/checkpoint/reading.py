@@ -1,0 +1,92 @@
+"""Finds a run's checkpoints, checks them, and reads any range of any tensor whatever ranks wrote it."""
+
+import collections
+import logging
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied.checkpoint.weights import Weights, opened
+from paddle_embodied.core.errors import UserError, brief, require
+from paddle_embodied.core.files import check_version, read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            total = zlib.crc32(chunk, total)
+    return total
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """The finished ones, oldest first."""
+    folders = [path.parent for path in run.glob(f"checkpoints/step_*/{MANIFEST}")]
+    return sorted((f for f in folders if re.fullmatch(r"step_\d+", f.name)), key=lambda f: int(f.name[5:]))
+
+
+def damaged_files(folder: Path, share: int = 0, shares: int = 1) -> list[str]:
+    """Among every `shares`-th file, so that ranks can divide the work."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+        listed = sorted(manifest["files"].items())[share::shares]
+    except (UserError, KeyError, TypeError):
+        return [MANIFEST]
+    check_version(manifest.get("format_version"), FORMAT_VERSION, folder / MANIFEST)
+    return [name for name, expected in listed if not (folder / name).is_file() or checksum(folder / name) != expected]
+
+
+def newest_sound(folders: Sequence[Path], find_damage: Callable[[Path], list[str]] = damaged_files) -> Path:
+    for folder in reversed(folders):
+        damage = find_damage(folder)
+        if not damage:
+            return folder
+        message = f"{folder} is damaged: {brief(damage)} failed the checksum."
+        require(folder != folders[0], f"{message} There is no earlier checkpoint to use.")
+        logging.getLogger(__name__).warning(f"{message} Falling back to the checkpoint before it.")
+    raise ValueError("There are no checkpoints to choose from.")
+
+
+class Checkpoint(Weights):
+    """As `Weights`, it gives the moving average of each tensor that has one, unless `averaged` is off."""
+
+    def __init__(self, folder: Path, averaged: bool = True) -> None:
+        manifest = read_json(folder / MANIFEST)
+        check_version(manifest.get("format_version"), FORMAT_VERSION, folder / MANIFEST)
+        self.path, self.averaged = folder, averaged
+        self.step: int = manifest["step"]
+        self.state: dict[str, Any] = manifest["state"]
+        self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
+        self._pieces: dict[str, list[tuple[int, int, Path]]] = collections.defaultdict(list)
+        for file in (folder / Path(name).name for name in manifest["files"] if name.startswith("shard-")):
+            with opened(file) as tensors:
+                for key in tensors.keys():  # noqa: SIM118  (it is not a mapping)
+                    tensor, _, offset = key.rpartition("@")
+                    self._pieces[tensor].append((int(offset), tensors.get_slice(key).get_shape()[0], file))
+
+    def has(self, slot: str, name: str) -> bool:
+        return f"{slot}/{name}" in self._pieces
+
+    def read_range(self, slot: str, name: str, offset: int, count: int) -> np.ndarray:
+        """Elements [offset, offset + count) of the flattened tensor."""
+        parts = []
+        for start, length, file in sorted(self._pieces.get(f"{slot}/{name}", ())):
+            first, last = max(offset, start), min(offset + count, start + length)
+            if first < last:
+                with opened(file) as tensors:
+                    parts.append(tensors.get_slice(f"{slot}/{name}@{start}")[first - start : last - start])
+        require(
+            sum(map(len, parts)) == count, f"{self.path} lacks the {slot} of {name}. Was it saved with these settings?"
+        )
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def read(self, name: str) -> np.ndarray:
+        slot = "ema" if self.averaged and self.has("ema", name) else "weight"
+        return self.read_range(slot, name, 0, int(np.prod(self.shapes[name]))).reshape(self.shapes[name])

@@ -1,0 +1,143 @@
+"""Writes a checkpoint: each rank its own shards, into a hidden folder that gets its name once all is on the disk."""
+
+import concurrent.futures
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from paddle_embodied.checkpoint.reading import FORMAT_VERSION, MANIFEST, Checkpoint, checksum, list_checkpoints
+from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.files import sync, write_json
+from paddle_embodied.distributed.bucket import WEIGHT
+from paddle_embodied.distributed.engine import Engine
+from paddle_embodied.ops import internals
+from paddle_embodied.ops.arrays import to_array
+
+FILE_BYTES = 1 << 26  # a file is closed once it passes this, which bounds what writing it copies
+
+
+class _Unfinished(NamedTuple):
+    step: int
+    state: Mapping[str, Any]
+    writing: concurrent.futures.Future
+
+
+def _own_pieces(engine: Engine, slots: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Ranks that hold copies of a shard each write a part of it."""
+    copies = engine.layout.copies
+    for bucket in engine.buckets:
+        for slot in (slot for slot in slots if slot in bucket.slots):
+            for piece in bucket.pieces():
+                first, last = ((piece.end - piece.start) * i // copies.size for i in (copies.index, copies.index + 1))
+                if first < last:
+                    window = internals.window(
+                        internals.local(bucket.slots[slot]), piece.start + first, piece.start + last
+                    )
+                    yield f"{slot}/{piece.member.name}@{piece.offset + first}", to_array(window)
+
+
+def _in_files(pieces: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    tensors: dict[str, np.ndarray] = {}
+    for key, array in pieces:
+        tensors[key] = array
+        if sum(item.nbytes for item in tensors.values()) >= FILE_BYTES:
+            yield tensors
+            tensors = {}
+    if tensors:
+        yield tensors
+
+
+class Saver:
+    """Every rank calls its methods together. `describe(folder, weights)` adds rank 0's other files."""
+
+    def __init__(
+        self, run: Path, engine: Engine, slots: Sequence[str], describe: Callable[[Path, Checkpoint], None], keep: int
+    ) -> None:
+        self.run, self.engine, self.slots, self.describe, self.keep = run, engine, slots, describe, keep
+        self.world = engine.world
+        self.partial = run / "checkpoints" / ".partial"
+        self._unfinished: _Unfinished | None = None
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "saver")
+
+    def save(self, step: int, state: Mapping[str, Any], in_background: bool = False) -> None:
+        self.finish()
+        self._on_rank_zero(step, self._prepare)
+        pieces = _own_pieces(self.engine, self.slots)
+        if in_background:
+            pieces = iter([(key, array.copy()) for key, array in pieces])
+        self._unfinished = _Unfinished(step, state, self._thread.submit(self._write_shards, pieces))
+        if not in_background:
+            self.finish()
+
+    def poll(self) -> None:
+        """Between steps: completes a background save if every rank has written its part."""
+        if self._unfinished and all(self.world.meet("a background save", self._unfinished.writing.done())):
+            self.finish()
+
+    def finish(self) -> None:
+        if self._unfinished is None:
+            return
+        (step, state, writing), self._unfinished = self._unfinished, None
+        files = {name: value for own in self._agree(step, writing.result) for name, value in own.items()}
+        self._on_rank_zero(step, lambda: self._commit(step, state, files))
+
+    def _agree(self, step: int, work: Callable[[], Any]) -> list[Any]:
+        """Each rank's result. If one could not write, all stop with its reason."""
+        try:
+            outcome = [work(), None]
+        except (OSError, safetensors.SafetensorError) as error:
+            outcome = [None, f"rank {self.world.rank}: {error}"]
+        outcomes = self.world.meet("saving a checkpoint", outcome)
+        if failure := next((reason for _, reason in outcomes if reason), None):
+            shutil.rmtree(self.partial, ignore_errors=True)
+            raise UserError(
+                f"Could not save step {step} in {self.run} ({failure}). Earlier checkpoints are intact. All ranks "
+                "need that folder, with room in it; then continue with --resume."
+            )
+        return [result for result, _ in outcomes]
+
+    def _on_rank_zero(self, step: int, work: Callable[[], None]) -> None:
+        self._agree(step, work if self.world.rank == 0 else lambda: None)
+
+    def _prepare(self) -> None:
+        for leftover in (self.partial, self.partial.with_name(".deleted")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        self.partial.mkdir(parents=True)
+
+    def _write_shards(self, pieces: Iterator[tuple[str, np.ndarray]]) -> dict[str, int]:
+        checksums = {}
+        for number, tensors in enumerate(_in_files(pieces)):
+            path = self.partial / f"shard-{self.world.rank:05d}-{number:04d}.safetensors"
+            safetensors.numpy.save_file(tensors, path)
+            path.chmod(self.partial.stat().st_mode & 0o666)  # the library makes it private
+            sync(path)
+            checksums[path.name] = checksum(path)
+        return checksums
+
+    def _commit(self, step: int, state: Mapping[str, Any], files: dict[str, int]) -> None:
+        shapes = {m.name: list(m.parameter.shape) for bucket in self.engine.buckets for m in bucket.members}
+        manifest = {"format_version": FORMAT_VERSION, "step": step, "state": state, "shapes": shapes, "files": files}
+        write_json(self.partial / MANIFEST, manifest)
+        self.describe(self.partial, Checkpoint(self.partial))
+        for path in self.partial.rglob("*"):
+            name = str(path.relative_to(self.partial))
+            if path.is_file() and name not in (*files, MANIFEST):
+                sync(path)
+                files[name] = checksum(path)
+        write_json(self.partial / MANIFEST, manifest)
+        sync(self.partial)
+        self.partial.rename(self.partial.with_name(f"step_{step}"))
+        sync(self.partial.parent)
+        for old in list_checkpoints(self.run)[: -self.keep] if self.keep else ():
+            shutil.rmtree(old.rename(old.with_name(".deleted")))  # renamed first, so a kill leaves no half of it
+
+
+def restore_slots(engine: Engine, checkpoint: Checkpoint, slots: Sequence[str]) -> None:
+    """Each rank reads just its own shard of the optimizer's state."""
+    for bucket in engine.trainable:
+        for slot in (slot for slot in slots if slot != WEIGHT):
+            bucket.load(slot, lambda m, offset, count, slot=slot: checkpoint.read_range(slot, m.name, offset, count))  # type: ignore[misc]

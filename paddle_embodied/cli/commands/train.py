@@ -1,0 +1,37 @@
+"""Train a model."""
+
+import argparse
+import logging
+import traceback
+from pathlib import Path
+
+from paddle_embodied.cli import console, settings, supervisor
+from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.processes import die_with_parent
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=int, default=1, metavar="N", help="Start this many ranks on this machine.")
+    settings.add_config_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.nproc != 1 and not supervisor.is_rank():
+        logs = Path(settings.read_config(arguments).training.output_dir).expanduser() / "logs"
+        return supervisor.launch("train", arguments.arguments, arguments.nproc, logs)
+    if supervisor.is_rank():
+        die_with_parent()
+    console.import_paddle()
+    from paddle_embodied import api
+
+    try:
+        outcome = api.train(settings.read_config(arguments))
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        console.report_failure(error, traceback.format_exc())
+        return 1
+    ending = "Stopped" if outcome.stopped_by else "Finished"
+    logging.getLogger(__name__).info(f"{ending} at step {outcome.step}, in {outcome.folder}")
+    # The launcher kills the other ranks as soon as one fails, and has its own status for a signal.
+    return 128 + outcome.stopped_by if outcome.stopped_by and not supervisor.is_rank() else 0

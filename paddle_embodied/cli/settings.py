@@ -1,0 +1,59 @@
+"""The flags that choose and change a config, for every command that takes one."""
+
+import argparse
+import dataclasses
+import typing
+from pathlib import Path
+from typing import Any
+
+from paddle_embodied.cli import foreign_flags
+from paddle_embodied.core.config import RunConfig, TrainingConfig
+from paddle_embodied.core.errors import require
+
+
+def add_import_flag(parser: argparse.ArgumentParser) -> None:
+    text = "Import this module, file or folder first, for a family, trainer or reader of your own."
+    parser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=text)
+
+
+def apply_imports(arguments: argparse.Namespace) -> None:
+    if arguments.imports:
+        from paddle_embodied.api.configs import import_extensions
+
+        import_extensions(arguments.imports)
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (--model-name NAME | -c FILE) [flags] [section.key=value ...]"
+    parser.add_argument("dotlist", nargs="*", metavar="section.key=value", help="Sets any key of the YAML.")
+    parser.add_argument("--model-name", metavar="NAME", help="A shipped config, such as pi05 or pi05_tiny.")
+    parser.add_argument("-c", "--config-file", type=Path, metavar="FILE", help="A YAML file.")
+    parser.add_argument("--tokenizer-path", metavar="PATH", help="The same as model.tokenizer.")
+    add_import_flag(parser)
+    group, hints = parser.add_argument_group("the training section"), typing.get_type_hints(TrainingConfig)
+    for field in dataclasses.fields(TrainingConfig):
+        hint, text = hints[field.name], field.metadata["help"]
+        if field.default not in (None, (), dataclasses.MISSING):
+            text += f" [{field.default}]"
+        choices = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else ()
+        options: dict[str, Any] = {"metavar": "|".join(choices) if 0 < len(choices) < 5 else "X"}
+        if hint is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        group.add_argument(f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
+    foreign_flags.add(parser)
+
+
+def read_config(arguments: argparse.Namespace) -> RunConfig:
+    from paddle_embodied.api.configs import load_config
+
+    require(arguments.model_name or arguments.config_file, "Choose a model with --model-name pi05_tiny, or -c FILE.")
+    require(
+        not (arguments.model_name and arguments.config_file),
+        f"Give --model-name or -c, not both. To build on that config, put `base: {arguments.model_name}` in the file.",
+    )
+    apply_imports(arguments)
+    given = vars(arguments)
+    flags = {field.name: given[field.name] for field in dataclasses.fields(TrainingConfig) if field.name in given}
+    tokenizer = [f"model.tokenizer={arguments.tokenizer_path}"] if arguments.tokenizer_path else []
+    source = arguments.config_file or arguments.model_name
+    return load_config(source, *tokenizer, *arguments.dotlist, **foreign_flags.translated(arguments, flags))

@@ -1,0 +1,103 @@
+"""`--nproc`: runs a command on several ranks through Paddle's launcher, and shows rank 0 and the error that matters.
+
+The launcher copies the whole environment, tokens too, into its log folder. So that is a private temporary one.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from paddle_embodied.cli.console import SUPERVISOR, cores
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.processes import die_with_parent
+
+MAX_RANKS_A_CORE = 8
+
+
+def is_rank() -> bool:
+    return "PADDLE_TRAINER_ID" in os.environ
+
+
+def launch(command: str, arguments: Sequence[str], ranks: int, logs: Path | None = None) -> int:
+    """If the ranks fail, their own logs, which hold no environment, are kept in `logs`."""
+    limit = MAX_RANKS_A_CORE * cores()
+    require(0 < ranks <= limit, f"--nproc must be from 1 to {limit} on this machine's {cores()} cores, not {ranks}.")
+    with tempfile.TemporaryDirectory(prefix="paddle-embodied-") as name:
+        folder = Path(name)
+        launcher = [
+            sys.executable,
+            "-m",
+            "paddle.distributed.launch",
+            "--nproc_per_node",
+            str(ranks),
+            "--log_dir",
+            name,
+        ]
+        environment = {"OMP_NUM_THREADS": str(max(1, cores() // ranks)), **os.environ, SUPERVISOR: name}
+        environment["PADDLE_EMBODIED_TERMINAL"] = str(int(sys.stderr.isatty()))
+        with (folder / "launcher").open("wb") as output:
+            process = subprocess.Popen(
+                [*launcher, sys.executable, "-m", "paddle_embodied", command, *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C reaches only this process, which asks the ranks to stop
+                preexec_fn=die_with_parent,
+            )
+        stopped_by = _follow(process, folder)
+        if process.returncode == 0 or (stopped_by and not any(folder.glob("error-*"))):
+            return 128 + stopped_by if stopped_by else 0
+        print(_cause(folder), file=sys.stderr)
+        for log in folder.glob("workerlog.*") if logs and logs.parent.is_dir() else ():
+            with contextlib.suppress(OSError):
+                assert logs is not None
+                logs.mkdir(exist_ok=True)
+                shutil.copy(log, logs)
+        return 1
+
+
+def _follow(process: subprocess.Popen, folder: Path) -> int:
+    """Copies rank 0's output until the launcher ends. Returns the signal that asked for a stop, or 0."""
+    signals: list[int] = []
+
+    def ask_to_stop(number: int, _: object) -> None:
+        signals.append(number)
+        (folder / "stop").touch()
+        if len(signals) == 1:
+            os.write(2, b"\nSaving and stopping at the end of this step. Twice more to quit without saving.\n")
+        elif len(signals) == 3:
+            process.kill()
+
+    previous = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    log = folder / "workerlog.0"
+    log.touch()
+    with log.open(errors="replace", newline="") as shown:
+        has_ended = False
+        while not has_ended:
+            has_ended = process.poll() is not None
+            print(shown.read(), end="", file=sys.stderr, flush=True)
+            time.sleep(0.1)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    return signals[0] if signals else 0
+
+
+def _cause(folder: Path) -> str:
+    if reported := sorted(folder.glob("error-*")):
+        return reported[0].read_text()
+    # A crash: rank 0's words are on the screen already.
+    logs = [log for log in sorted(folder.glob("workerlog.*"))[1:] if log.stat().st_size]
+    if not logs and (folder / "workerlog.0").stat().st_size:
+        return "Error: rank 0 crashed or was killed."
+    log = logs[0] if logs else folder / "launcher"
+    return f"Error: the ranks stopped. The end of {log.name}:\n" + "\n".join(
+        log.read_text(errors="replace").splitlines()[-25:]
+    )

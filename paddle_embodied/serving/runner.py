@@ -1,0 +1,113 @@
+"""From raw observations to actions in robot units."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import paddle
+
+from paddle_embodied.core.errors import UserError, brief, require, unknown
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.sample import Draw, Robot, Sample
+from paddle_embodied.core.trees import map_leaves
+from paddle_embodied.transforms.pipeline import Pipeline
+
+MAX_PROMPT_CHARACTERS = 10_000
+MAX_IMAGE_SIDE = 8192
+MAX_FRAMES = 256
+
+
+class PolicyRunner:
+    """A policy with the memory of one episode. Noise depends on the seed and on the calls since the last reset."""
+
+    def __init__(self, policy: Any, family: Family, pipeline: Pipeline, seed: int = 0) -> None:
+        self.policy, self.family, self.pipeline, self.seed = policy, family, pipeline, seed
+        self.reset()
+
+    def reset(self, seed: int | None = None) -> None:
+        """Starts a new episode."""
+        self.seed = self.seed if seed is None else seed
+        self._memory: Any = None
+        self._calls = 0
+
+    def session(self) -> Self:
+        """Another runner on the same weights, with an episode of its own."""
+        twin = copy.copy(self)
+        twin.reset()
+        return twin
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        robots = {
+            name: {"cameras": {camera: list(size) for camera, size in robot.cameras.items()}}
+            | {"state_dim": robot.state_dim, "action_dim": robot.action_dim, "fps": robot.fps}
+            for name, robot in self.family.robots.items()
+        }
+        return {"model_type": self.family.config.model_type, "streams": self.family.streams, "robots": robots}
+
+    def infer(self, observation: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """`images` maps each camera to uint8 RGB [H, W, 3], to [T, H, W, 3] ending with the present, or to None if it
+        is absent. `state` is [D] and `prompt` is text. `embodiment` is needed if the policy knows several.
+        """
+        sample, invert = self.pipeline.apply(self._sample(observation), None)
+        batch = self.family.collate([sample], [Draw(self.seed, self._calls)])
+        with paddle.no_grad():
+            tensors = map_leaves(lambda x: paddle.to_tensor(x) if isinstance(x, np.ndarray) else x, batch)
+            actions, self._memory = self.policy.predict(tensors, self._memory)
+        self._calls += 1
+        return {"actions": np.ascontiguousarray(invert(actions[0].astype("float32").numpy()), np.float32)}
+
+    def _sample(self, observation: Mapping[str, Any]) -> Sample:
+        require(isinstance(observation, Mapping), "An observation is a map with `images`, `state` and `prompt`.")
+        robot, prompt = self._robot(observation.get("embodiment")), observation.get("prompt")
+        require(isinstance(prompt, str), "The observation needs a `prompt`: the instruction, as text.")
+        require(len(str(prompt)) <= MAX_PROMPT_CHARACTERS, f"The prompt is over {MAX_PROMPT_CHARACTERS} characters.")
+        images = _images(observation.get("images"), robot)
+        if not self.family.streams:
+            images = {camera: frames[-1:] for camera, frames in images.items()}
+        return Sample(images, _state(observation.get("state"), robot), None, str(prompt), robot.embodiment)
+
+    def _robot(self, name: Any) -> Robot:
+        robots = self.family.robots
+        require(robots, f"A {self.family.config.model_type} model does not predict actions.")
+        if name is None:
+            require(len(robots) == 1, f"The observation needs an `embodiment`, one of: {brief(robots)}.")
+            return next(iter(robots.values()))
+        if not isinstance(name, str) or name not in robots:
+            raise unknown("embodiment", str(name)[:80], robots)
+        return robots[name]
+
+
+def _images(given: Any, robot: Robot) -> dict[str, np.ndarray]:
+    require(
+        isinstance(given, Mapping) and set(given) == set(robot.cameras),
+        f"`images` must have the cameras {brief(robot.cameras)}, with None for one that is absent; "
+        f"it has {brief(str(name)[:80] for name in given) if isinstance(given, Mapping) else 'none'}.",
+    )
+    images = {}
+    for camera in (camera for camera in robot.cameras if given[camera] is not None):
+        frames = given[camera]
+        is_image = isinstance(frames, np.ndarray) and frames.dtype == np.uint8 and frames.ndim in (3, 4)
+        require(
+            is_image and frames.shape[-1] == 3 and frames.size, f"'{camera}' must be a uint8 array [height, width, 3]."
+        )
+        images[camera] = frames = frames.reshape(-1, *frames.shape[-3:])
+        require(
+            len(frames) <= MAX_FRAMES and max(frames.shape[1:3]) <= MAX_IMAGE_SIDE,
+            f"'{camera}' is over the limit of {MAX_FRAMES} frames or {MAX_IMAGE_SIDE} pixels a side.",
+        )
+    require(images or not robot.cameras, "Every camera is absent.")
+    return images
+
+
+def _state(given: Any, robot: Robot) -> np.ndarray | None:
+    if not robot.state_dim:
+        return None
+    message = f"`state` must be {robot.state_dim} finite numbers."
+    try:
+        state = np.asarray(given, np.float32)
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(message) from None
+    require(state.shape == (robot.state_dim,) and np.isfinite(state).all(), message)
+    return state[None]

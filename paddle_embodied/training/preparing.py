@@ -1,0 +1,76 @@
+"""Applies the training settings to a policy: freezing, recomputation, the optimizer and the sharding stage."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+
+from paddle_embodied.core import paths
+from paddle_embodied.core.config import TrainingConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.distributed.stages import STAGES, ShardingStage0
+
+
+def freeze_modules(policy: nn.Layer, config: TrainingConfig) -> None:
+    parameters = dict(policy.named_parameters())
+    for name in paths.select(parameters, config.freeze_modules, "--freeze-modules"):
+        parameters[name].stop_gradient = True
+    require(not all(item.stop_gradient for item in parameters.values()), "Every parameter is frozen. Freeze fewer.")
+
+
+def enable_recomputation(policy: nn.Layer, config: TrainingConfig) -> None:
+    layers = dict(policy.named_sublayers())
+    patterns = (*config.activation_checkpoint_module_patterns, *(policy.plan.recompute if config.recompute else ()))
+    skipped = paths.select(layers, config.activation_checkpoint_skip_modules, "--activation-checkpoint-skip-modules")
+    for name in paths.select(layers, patterns, "--activation-checkpoint-module-patterns"):
+        if name not in skipped and any(paths.is_named(name, pattern) for pattern in patterns):
+            layers[name].forward = functools.partial(_recomputed, layers[name].forward)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not paddle.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # The reentrant kind gives no gradient to a layer whose input needs none.
+    return recompute(lambda: forward(*args, **kwargs), use_reentrant=False)
+
+
+def _exempt_from_decay(policy: nn.Layer) -> set[str]:
+    norms = [name for name, layer in policy.named_sublayers() if "norm" in type(layer).__name__.lower()]
+    return {name for name, _ in policy.named_parameters() if name.endswith("bias") or name.rpartition(".")[0] in norms}
+
+
+def build_optimizer(policy: nn.Layer, config: TrainingConfig) -> Any:
+    """Its rate is the schedule's multiplier, and each parameter carries its group's peak rate.
+
+    There is one Paddle group, since Paddle would clip each group by its own norm.
+    """
+    parameters = dict(policy.named_parameters())
+    paths.select(parameters, config.lr_group, "--lr-group")
+    exempt = _exempt_from_decay(policy) if config.weight_decay_grouping == "bias_norm" else set()
+    decayed = {parameter.name for name, parameter in parameters.items() if name not in exempt}
+    for name, parameter in parameters.items():
+        rates = (rate for pattern, rate in config.lr_group.items() if paths.is_under(name, pattern))
+        parameter.optimize_attr["learning_rate"] = next(rates, config.lr_base)
+        if config.optimizer != "AdamW" and parameter.name in decayed:
+            parameter.regularizer = paddle.regularizer.L2Decay(config.weight_decay)
+    options = {
+        "learning_rate": 1.0,
+        "parameters": list(parameters.values()),
+        "grad_clip": nn.ClipGradByGlobalNorm(config.clip_grad) if config.clip_grad > 0 else None,
+    }
+    if config.optimizer != "SGD":
+        options |= {"beta1": config.adam_beta1, "beta2": config.adam_beta2, "epsilon": config.adam_eps}
+    if config.optimizer == "AdamW":
+        options |= {"weight_decay": config.weight_decay, "apply_decay_param_fun": decayed.__contains__}
+    return getattr(paddle.optimizer, config.optimizer)(**options)
+
+
+def sharding_stage(policy: nn.Layer, config: TrainingConfig, mesh: Any) -> ShardingStage0:
+    plan = policy.plan
+    adapters = [name for name, _ in policy.named_parameters() if ".lora." in name]
+    return STAGES[config.sharding_stage](
+        "dp", mesh, units=plan.units, dtype=config.dtype, float32=(*plan.float32, *adapters)
+    )

@@ -1,0 +1,67 @@
+"""A run's folder: one run at a time writes to it, and none overwrites another's results."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from paddle_embodied.checkpoint.reading import Checkpoint, damaged_files, list_checkpoints, newest_sound
+from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.distributed.world import World
+
+
+def _has_results(folder: Path) -> bool:
+    metrics = folder / "metrics.jsonl"
+    return (metrics.exists() and metrics.stat().st_size > 0) or any(folder.glob("checkpoints/step_*"))
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, resume: bool, world: World) -> Iterator[None]:
+    lock = filelock.FileLock(folder / ".lock", timeout=5)
+    if world.rank == 0:
+        require(
+            resume or not _has_results(folder), f"{folder} holds a run. Add --resume, or choose another --output-dir."
+        )
+        require(not resume or folder.is_dir(), f"There is no run in {folder} to resume. Check --output-dir.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"Another run is writing to {folder}. Wait for it, or choose another --output-dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to --output-dir {folder}: {error.strerror}.") from None
+    try:
+        world.meet("opening the run")
+        require(folder.is_dir(), f"Rank {world.rank} cannot see {folder}. Use a folder that all nodes share.")
+        yield
+    finally:
+        lock.release()
+
+
+def checkpoint_to_resume(folder: Path, world: World) -> Checkpoint | None:
+    folders = list_checkpoints(folder)
+    if not folders:
+        require(
+            (folder / "run.json").exists() and not any(folder.glob("checkpoints/step_*")),
+            f"{folder} has no complete checkpoint to resume from. Check --output-dir.",
+        )
+        logging.getLogger(__name__).warning(f"{folder} stopped before its first checkpoint, so it starts again.")
+        return None
+
+    def find_damage(candidate: Path) -> list[str]:
+        shares = world.meet("checking a checkpoint", damaged_files(candidate, world.rank, world.size))
+        return sorted({name for share in shares for name in share})
+
+    return Checkpoint(newest_sound(folders, find_damage), averaged=False)
+
+
+def set_aside_later_checkpoints(folder: Path, step: int) -> None:
+    """Those past the one resumed from are damaged. They are kept, under names that the run will not need."""
+    for path in folder.glob("checkpoints/step_*"):
+        if path.name[5:].isdecimal() and int(path.name[5:]) > step:
+            path.rename(path.with_name(f"damaged_{path.name}_{time.time_ns()}"))
