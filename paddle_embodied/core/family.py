@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 
 from paddle_embodied.core.config import DataConfig, ModelConfig, RunConfig
+from paddle_embodied.core.encoders import Encoder
 from paddle_embodied.core.sample import Draw, Robot, Sample, SampleSource, Transform, Window
 from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.text import Tokenizer, load_tokenizer
@@ -38,7 +39,11 @@ class ParallelPlan:
 
 
 class Policy(Protocol):
-    """A `paddle.nn.Layer` that knows no ranks, files or robot units. Frozen parameters have `stop_gradient` set."""
+    """A `paddle.nn.Layer` that knows no ranks, files or robot units. Frozen parameters have `stop_gradient` set.
+
+    It is given an attribute `encoders`, which maps the name of each frozen encoder to its layer, for a `predict` that
+    needs more than features.
+    """
 
     plan: ParallelPlan
 
@@ -80,6 +85,11 @@ class Family(abc.ABC, Generic[Config]):
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_source, self.vocab_size)
 
+    @property
+    def encoders(self) -> Mapping[str, Encoder]:
+        """The frozen encoders that its transforms call on, by name. See `core.encoders`."""
+        return {}
+
     @abc.abstractmethod
     def build_policy(self) -> Any:
         """A `Policy`. It is built under `LazyGuard`, so its constructor must not read its parameters."""
@@ -90,6 +100,10 @@ class Family(abc.ABC, Generic[Config]):
     @abc.abstractmethod
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
         """The steps of a sample that starts `steps_left` steps before its episode's end."""
+
+    def windows(self, robot: Robot, steps_left: int) -> Sequence[Window]:
+        """For `precompute`: all that `window` can return. A family whose choice of frames is random overrides this."""
+        return [self.window(robot, steps_left, np.random.default_rng(0))]
 
     def min_steps(self, robot: Robot) -> int:
         """A sample starts only where this many steps are left."""

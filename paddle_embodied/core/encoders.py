@@ -1,0 +1,73 @@
+"""Frozen encoders: networks such as a VAE or a text encoder, which prepare a policy's inputs and never train.
+
+They belong to the input pipeline, not to the policy. A family names its own in `Family.encoders`. One of its
+transforms puts `Pending(name, inputs)` into a sample's extras, and `collate` finds a float32 array in that place:
+
+    transforms -> Pending -> the encoder, or the cache that `precompute` filled -> collate -> policy
+
+So a family has one path for live features, cached features and serving. Encoders are not sharded, adapted or saved
+in checkpoints, and each is loaded only when it is first needed.
+"""
+
+import abc
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied.core.config import DataConfig
+from paddle_embodied.core.sample import Sample
+from paddle_embodied.core.settings import setting
+from paddle_embodied.core.trees import map_leaves
+from paddle_embodied.core.weights import WeightMap
+
+
+@dataclass(frozen=True)
+class Encoder(abc.ABC):
+    """Describes one without importing Paddle. Its class, its size and its weights must decide its output."""
+
+    size: Any  # a frozen dataclass
+    weights: str | None  # a file, a folder, or `owner/name/path` on the hub. None: fixed pseudo-random weights
+
+    @abc.abstractmethod
+    def build(self) -> Any:
+        """The `paddle.nn.Layer`. It is built under `LazyGuard`."""
+
+    @abc.abstractmethod
+    def weight_map(self, layer: Any) -> WeightMap: ...
+
+    @abc.abstractmethod
+    def encode(self, layer: Any, inputs: np.ndarray) -> Any:
+        """The features of one input, as a tensor."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pending:
+    """Stands for what the named encoder makes of `inputs`."""
+
+    encoder: str
+    inputs: np.ndarray
+
+    @property
+    def key(self) -> str:
+        """Equal only for equal inputs, so no change of data or preprocessing can meet an old feature."""
+        hashed = hashlib.sha256(f"{self.inputs.dtype}{self.inputs.shape}".encode())
+        hashed.update(np.ascontiguousarray(self.inputs).data)
+        return hashed.hexdigest()[:32]
+
+
+Features = Callable[[Pending], np.ndarray]  # the result may be shared between samples: do not write into it
+
+
+def with_features(sample: Sample, features: Features) -> Sample:
+    """Replaces each `Pending` in the extras, also inside lists and dicts."""
+    return sample.replace(extras=map_leaves(lambda x: features(x) if isinstance(x, Pending) else x, sample.extras))
+
+
+@dataclass(frozen=True)
+class EncodedDataConfig(DataConfig):
+    """The `data:` section of a family that has frozen encoders."""
+
+    feature_cache: str | None = setting(None, "A folder that `precompute` fills. Training then loads no encoder.")
