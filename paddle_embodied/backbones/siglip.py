@@ -1,8 +1,10 @@
 """SigLIP's vision tower."""
 
+import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
+from paddle_embodied.backbones.patch_grids import Resampling
 from paddle_embodied.backbones.sizes import SiglipSize
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, join_heads, split_heads
@@ -32,6 +34,17 @@ class EncoderLayer(nn.Layer):
     def forward(self, x: Tensor, ranges: Ranges) -> Tensor:
         x = x + self.self_attn(self.layer_norm1(x), ranges)
         return x + self.mlp(self.layer_norm2(x))
+
+
+class ResizedPositions(Embedding):
+    """A square table of learned positions that stretches to each image's grid of patches."""
+
+    def __init__(self, side: int, width: int) -> None:
+        super().__init__(side * side, width, std=width**-0.5)
+
+    def forward(self, resampling: Resampling) -> Tensor:
+        cells = (super().forward(resampling.rows).astype("float32") * resampling.weights).sum(1)
+        return paddle.gather(cells, resampling.cells)
 
 
 class SiglipVision(nn.Layer):
