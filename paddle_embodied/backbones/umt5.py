@@ -1,0 +1,87 @@
+"""UMT5's encoder: the frozen text encoder of the Wan models. Its sizes and tokens are in `umt5_inputs`."""
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_embodied.backbones.umt5_inputs import BUCKETS, Umt5Size, distance_buckets
+from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.nn.layers import Embedding, GatedMLP, Linear, RMSNorm, join_heads, split_heads
+from paddle_embodied.nn.naming import Renames, upstream_names
+
+# From our names, with or without a path in front of them, to each layout's.
+WAN_NAMES: Renames = [
+    (r"\battn\.position_bias", "pos_embedding.embedding"),
+    (r"\bffn\.gate_proj", "ffn.gate.0"),
+    (r"\bffn\.up_proj", "ffn.fc1"),
+    (r"\bffn\.down_proj", "ffn.fc2"),
+]
+TRANSFORMERS_NAMES: Renames = [
+    (r"\btoken_embedding", "shared"),
+    (r"\bnorm\.weight", "encoder.final_layer_norm.weight"),
+    (r"\bblocks\.", "encoder.block."),
+    (r"\.norm1\.", ".layer.0.layer_norm."),
+    (r"\.norm2\.", ".layer.1.layer_norm."),
+    (r"\.position_bias\.", ".relative_attention_bias."),
+    (r"\.attn\.", ".layer.0.SelfAttention."),
+    (r"\.ffn\.gate_proj", ".layer.1.DenseReluDense.wi_0"),
+    (r"\.ffn\.up_proj", ".layer.1.DenseReluDense.wi_1"),
+    (r"\.ffn\.down_proj", ".layer.1.DenseReluDense.wo"),
+]
+
+
+class Umt5Attention(nn.Layer):
+    """Scores are not scaled, and get a learnt bias by distance. `ops.attention` has no bias for pairs of tokens."""
+
+    def __init__(self, size: Umt5Size) -> None:
+        super().__init__()
+        inner, self.head_size = size.heads * size.head_size, size.head_size
+        self.q = Linear(size.width, inner, bias=False, std=(size.width * size.head_size) ** -0.5)
+        self.k, self.v = (Linear(size.width, inner, bias=False, std=size.width**-0.5) for _ in range(2))
+        self.o = Linear(inner, size.width, bias=False, std=inner**-0.5)
+        self.position_bias = Embedding(BUCKETS, size.heads, std=1.0)
+
+    def forward(self, x: Tensor, buckets: Sequence[Tensor]) -> Tensor:
+        q, k, v = (split_heads(project(x), self.head_size).transpose([1, 0, 2]) for project in (self.q, self.k, self.v))
+        mixed, start = [], 0
+        for table in buckets:
+            prompt, start = slice(start, start + table.shape[0]), start + table.shape[0]
+            scores = paddle.matmul(q[:, prompt], k[:, prompt], transpose_y=True).astype("float32")
+            weights = nn.functional.softmax(scores + self.position_bias(table).transpose([2, 0, 1]).astype("float32"))
+            mixed.append(paddle.matmul(weights.astype(v.dtype), v[:, prompt]).transpose([1, 0, 2]))
+        return self.o(join_heads(paddle.concat(mixed)))
+
+
+class Umt5Layer(nn.Layer):
+    def __init__(self, size: Umt5Size) -> None:
+        super().__init__()
+        self.norm1 = RMSNorm(size.width)
+        self.attn = Umt5Attention(size)
+        self.norm2 = RMSNorm(size.width)
+        self.ffn = GatedMLP(size.width, size.mlp, "gelu_tanh")
+
+    def forward(self, x: Tensor, buckets: Sequence[Tensor]) -> Tensor:
+        x = x + self.attn(self.norm1(x), buckets)
+        return x + self.ffn(self.norm2(x))
+
+
+class Umt5Encoder(nn.Layer):
+    def __init__(self, size: Umt5Size) -> None:
+        super().__init__()
+        self.token_embedding = Embedding(size.vocab_size, size.width, std=1.0)
+        self.blocks = nn.LayerList(Umt5Layer(size) for _ in range(size.layers))
+        self.norm = RMSNorm(size.width)
+
+    def forward(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
+        """[tokens, width] for unpadded prompts laid end to end. Wan's DiT sees zeros in place of the padding."""
+        x = self.token_embedding(tokens)
+        buckets = [paddle.to_tensor(distance_buckets(length)) for length in lengths]
+        for block in self.blocks:
+            x = block(x, buckets)
+        return self.norm(x)
+
+
+def weight_map(encoder: Umt5Encoder) -> WeightMap:
+    """For a file with the encoder alone, under Wan's names or those of transformers."""
+    return WeightMap(upstream_names(encoder, WAN_NAMES, TRANSFORMERS_NAMES), ignored=(r"encoder\.embed_tokens\..*",))
