@@ -1,0 +1,277 @@
+"""Wan's video transformer, 2.1 image-to-video and 2.2, on tokens laid end to end. See `wan_layout` for the host side.
+
+One pass, in which a family may put tokens of its own (actions, states) beside the video's:
+
+    context = dit.context(text, text_layout)                 # once for each prompt
+    time = dit.time(time_features)                           # one row for each distinct noise level
+    x, key_values = dit(dit.patch_embedding(patches), time.modulation, context, layout, past)
+    velocity = dit.head(x, time.embedding, layout.groups)    # in the layout of `patches`
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_embodied import ops
+from paddle_embodied.backbones.wan_layout import PATCH, TextLayout, TokenLayout, WanSize
+from paddle_embodied.nn.layers import MLP, LayerNorm, Linear, RMSNorm, join_heads, normal_parameter, split_heads
+from paddle_embodied.nn.naming import Renames
+from paddle_embodied.nn.positions import Angles
+
+KeyValues = tuple[Tensor, Tensor]  # each [tokens, heads, head size]; self-attention's keys are already rotated
+LORA_TARGETS = (*(f"{kind}_attn.{name}" for kind in ("self", "cross") for name in "qkvo"), "ffn.fc1", "ffn.fc2")
+
+
+class Memo:
+    """Each block's keys and values of one context, so that a sampler's steps compute them once."""
+
+    def __init__(self) -> None:
+        self.by_layer: dict[int, list[KeyValues]] = {}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What cross-attention reads, at the transformer's width."""
+
+    text: Tensor
+    key_bias: Tensor
+    image: Tensor | None = None
+    memo: Memo | None = None
+
+
+class Time(NamedTuple):
+    embedding: Tensor  # [rows, width], for the head
+    modulation: Tensor  # [rows, 6, width], for the blocks. Concatenate the rows of several time paths if need be
+
+
+class TimePath(nn.Layer):
+    def __init__(self, size: WanSize) -> None:
+        super().__init__()
+        self.embedding = MLP(size.time_width, size.width, "silu", size.width)
+        self.projection = Linear(size.width, 6 * size.width)
+
+    def forward(self, features: Tensor) -> Time:
+        embedding = self.embedding(features)
+        return Time(embedding, self.projection(ops.activation(embedding, "silu")).reshape([features.shape[0], 6, -1]))
+
+
+class _Attention(nn.Layer):
+    """Queries and keys are normalised over all heads together."""
+
+    def __init__(self, size: WanSize) -> None:
+        super().__init__()
+        self.head_size, inner = size.head_size, size.heads * size.head_size
+        self.q, self.k, self.v = (Linear(size.width, inner) for _ in range(3))
+        self.o = Linear(inner, size.width)
+        self.norm_q, self.norm_k = RMSNorm(inner), RMSNorm(inner)
+
+    def _heads(self, x: Tensor, angles: Angles | None = None) -> Tensor:
+        heads = split_heads(x, self.head_size)
+        return heads if angles is None else ops.rotary(heads, angles.cos, angles.sin, interleaved=True)
+
+    def queries(self, x: Tensor, angles: Angles | None = None) -> Tensor:
+        return self._heads(self.norm_q(self.q(x)), angles)
+
+    def key_values(self, x: Tensor, angles: Angles | None = None) -> KeyValues:
+        return self._heads(self.norm_k(self.k(x)), angles), self._heads(self.v(x))
+
+
+class SelfAttention(_Attention):
+    def forward(self, x: Tensor, seen: KeyValues, layout: TokenLayout) -> Tensor:
+        return self.o(join_heads(ops.attention(self.queries(x, layout.angles), *seen, layout.ranges)))
+
+
+class CrossAttention(_Attention):
+    """Text and image tokens each get a softmax of their own."""
+
+    def __init__(self, size: WanSize) -> None:
+        super().__init__(size)
+        if size.image_width:
+            inner = size.heads * size.head_size
+            self.k_img, self.v_img = Linear(size.width, inner), Linear(size.width, inner)
+            self.norm_k_img = RMSNorm(inner)
+
+    def _read(self, context: Context) -> list[KeyValues]:
+        known = {} if context.memo is None else context.memo.by_layer
+        if id(self) not in known:
+            known[id(self)] = [self.key_values(context.text)]
+            if context.image is not None:
+                keys, values = self.norm_k_img(self.k_img(context.image)), self.v_img(context.image)
+                known[id(self)].append((self._heads(keys), self._heads(values)))
+        return known[id(self)]
+
+    def forward(self, x: Tensor, context: Context, layout: TokenLayout) -> Tensor:
+        queries, (text, *images) = self.queries(x), self._read(context)
+        mixed = ops.attention(queries, *text, layout.text_ranges, key_bias=context.key_bias)
+        for image in images:
+            assert layout.image_ranges is not None
+            mixed = mixed + ops.attention(queries, *image, layout.image_ranges)
+        return self.o(join_heads(mixed))
+
+
+def join_key_values(*parts: KeyValues) -> KeyValues:
+    return paddle.concat([keys for keys, _ in parts]), paddle.concat([values for _, values in parts])
+
+
+def _columns(table: Tensor) -> list[Tensor]:
+    """[rows, n, width] as n tables."""
+    return paddle.split(table.reshape([table.shape[0], -1]), table.shape[1], axis=-1)
+
+
+class WanBlock(nn.Layer):
+    def __init__(self, size: WanSize) -> None:
+        super().__init__()
+        self.modulation = normal_parameter(self, [1, 6, size.width], size.width**-0.5)
+        self.self_attn = SelfAttention(size)
+        self.norm3 = LayerNorm(size.width)
+        self.cross_attn = CrossAttention(size)
+        self.ffn = MLP(size.width, size.mlp, "gelu_tanh")
+
+    def forward(
+        self,
+        x: Tensor,
+        modulation: Tensor,
+        context: Context,
+        layout: TokenLayout,
+        past: KeyValues | None = None,
+        outputs: int | None = None,
+    ) -> tuple[Tensor | None, KeyValues]:
+        """The new tokens, and the keys and values of `x` alone.
+
+        `past` comes before these tokens' own keys: a cache, or another stream. With `outputs` only that many tokens,
+        the first ones, are carried on; the rest give their keys and values and stop.
+        """
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = _columns(modulation + self.modulation)
+        normed = ops.layer_norm(x, scale, shift, layout.groups, plus_one=True)
+        own = self.self_attn.key_values(normed, layout.angles)
+        if outputs == 0:
+            return None, own
+        if outputs is not None and outputs < x.shape[0]:
+            x, normed, layout = x[:outputs], normed[:outputs], layout.first(outputs)
+        seen = own if past is None else join_key_values(past, own)
+        x = ops.gated_residual(x, self.self_attn(normed, seen, layout), gate, layout.groups)
+        x = x + self.cross_attn(self.norm3(x), context, layout)
+        normed = ops.layer_norm(x, mlp_scale, mlp_shift, layout.groups, plus_one=True)
+        return ops.gated_residual(x, self.ffn(normed), mlp_gate, layout.groups), own
+
+
+class WanHead(nn.Layer):
+    def __init__(self, size: WanSize) -> None:
+        super().__init__()
+        self.modulation = normal_parameter(self, [1, 2, size.width], size.width**-0.5)
+        self.head = Linear(size.width, size.out_channels * PATCH**2)
+
+    def forward(self, x: Tensor, embedding: Tensor, groups: Tensor, project: bool = True) -> Tensor:
+        """Rows as `to_patches` orders them. Without `project`, the modulated tokens, for a projection of one's own."""
+        shift, scale = _columns(embedding.unsqueeze(1) + self.modulation)
+        x = ops.layer_norm(x, scale, shift, groups, plus_one=True)
+        if not project:
+            return x
+        # Upstream reads a patch channel first, and writes it channel last.
+        return self.head(x).reshape([x.shape[0], PATCH**2, -1]).transpose([0, 2, 1]).reshape([x.shape[0], -1])
+
+
+class ImageEmbedding(nn.Layer):
+    def __init__(self, size: WanSize) -> None:
+        super().__init__()
+        self.norm1 = LayerNorm(size.image_width, 1e-5)
+        self.mlp = MLP(size.image_width, size.image_width, "gelu", size.width)
+        self.norm2 = LayerNorm(size.width, 1e-5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm2(self.mlp(self.norm1(x)))
+
+
+class WanTrunk(nn.Layer):
+    """The blocks and their conditions, without the video's way in and out. Its sharding units are `blocks.*`."""
+
+    def __init__(self, size: WanSize) -> None:
+        super().__init__()
+        self.size = size
+        self.text_embedding = MLP(size.text_width, size.width, "gelu_tanh", size.width)
+        self.time = TimePath(size)
+        self.img_emb = ImageEmbedding(size) if size.image_width else None
+        self.blocks = nn.LayerList(WanBlock(size) for _ in range(size.layers))
+
+    def context(self, text: Tensor, layout: TextLayout, image: Tensor | None = None, reuse: bool = False) -> Context:
+        """`text` is the prompts' real tokens end to end, then any extra ones. `reuse` is for sampling only."""
+        rows = paddle.concat([text, paddle.zeros([1, text.shape[1]], text.dtype)])
+        embedded = self.text_embedding(paddle.gather(rows, layout.order))
+        if image is not None:
+            assert self.img_emb is not None
+            image = self.img_emb(image)
+        return Context(embedded, layout.key_bias, image, Memo() if reuse else None)
+
+    def forward(
+        self,
+        x: Tensor,
+        modulation: Tensor,
+        context: Context,
+        layout: TokenLayout,
+        past: Sequence[KeyValues] | None = None,
+        outputs: int | None = None,
+    ) -> tuple[Tensor, list[KeyValues]]:
+        """The last block's tokens, and each block's keys and values of these tokens. `past` has an entry a block.
+
+        With `outputs` the last block finishes only that many tokens, the first ones. With 0 they are None.
+        """
+        key_values = []
+        for index, block in enumerate(self.blocks):
+            wanted = outputs if index == len(self.blocks) - 1 else None
+            x, own = block(x, modulation, context, layout, None if past is None else past[index], wanted)
+            key_values.append(own)
+        return x, key_values
+
+
+class WanDiT(WanTrunk):
+    def __init__(self, size: WanSize) -> None:
+        super().__init__(size)
+        kernel = (size.width, size.in_channels, 1, PATCH, PATCH)
+        self.patch_embedding = Linear(size.in_channels * PATCH**2, size.width, stored_as=kernel)
+        self.head = WanHead(size)
+
+
+_BLOCK = r"(blocks\.\d+)\."
+# Our name, then the original's, then that of diffusers. Later rows see what the earlier ones wrote.
+_NAMES = (
+    (_BLOCK + r"ffn\.fc1", r"\1.ffn.0", r"\1.ffn.net.0.proj"),
+    (_BLOCK + r"ffn\.fc2", r"\1.ffn.2", r"\1.ffn.net.2"),
+    (_BLOCK + "modulation", None, r"\1.scale_shift_table"),
+    (_BLOCK + "norm3", None, r"\1.norm2"),
+    (_BLOCK + r"(\w+_attn)\.([qkv])(?=\.)", None, r"\1.\2.to_\3"),
+    (_BLOCK + r"(\w+_attn)\.o(?=\.)", None, r"\1.\2.to_out.0"),
+    (_BLOCK + r"cross_attn\.([kv])_img", None, r"\1.cross_attn.add_\2_proj"),
+    (_BLOCK + r"cross_attn\.norm_k_img", None, r"\1.cross_attn.norm_added_k"),
+    (_BLOCK + "self_attn", None, r"\1.attn1"),
+    (_BLOCK + "cross_attn", None, r"\1.attn2"),
+    (r"text_embedding\.fc1", "text_embedding.0", "condition_embedder.text_embedder.linear_1"),
+    (r"text_embedding\.fc2", "text_embedding.2", "condition_embedder.text_embedder.linear_2"),
+    (r"time\.embedding\.fc1", "time_embedding.0", "condition_embedder.time_embedder.linear_1"),
+    (r"time\.embedding\.fc2", "time_embedding.2", "condition_embedder.time_embedder.linear_2"),
+    (r"time\.projection", "time_projection.1", "condition_embedder.time_proj"),
+    (r"img_emb\.norm1", "img_emb.proj.0", "condition_embedder.image_embedder.norm1"),
+    (r"img_emb\.mlp\.fc1", "img_emb.proj.1", "condition_embedder.image_embedder.ff.net.0.proj"),
+    (r"img_emb\.mlp\.fc2", "img_emb.proj.3", "condition_embedder.image_embedder.ff.net.2"),
+    (r"img_emb\.norm2", "img_emb.proj.4", "condition_embedder.image_embedder.norm2"),
+    (r"head\.head", None, "proj_out"),
+    (r"head\.modulation", None, "scale_shift_table"),
+)
+
+
+def _renames(column: int, ours: str, theirs: str) -> Renames:
+    start = f"^{re.escape(ours)}"
+    return [*((f"{start}{row[0]}", f"{ours}{row[column]}") for row in _NAMES if row[column]), (start, theirs)]
+
+
+def original_names(ours: str = "", theirs: str = "") -> Renames:
+    """For `upstream_names`: the tensors under the prefix `ours` (say "dit.") as Wan names them, under `theirs`."""
+    return _renames(1, ours, theirs)
+
+
+def diffusers_names(ours: str = "", theirs: str = "") -> Renames:
+    """Likewise, as `WanTransformer3DModel` names them."""
+    return _renames(2, ours, theirs)

@@ -1,0 +1,57 @@
+"""Flow matching as the Wan models use it: a noise level σ runs from data at 0 to pure noise at 1. No Paddle.
+
+The functions on samples take NumPy arrays or tensors alike.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+TRAIN_STEPS = 1000  # a network's time is this many times σ
+
+
+def shifted(level: Any, shift: float) -> Any:
+    """Bends levels in [0, 1] towards noise for a shift above 1, and towards data for one below."""
+    return shift * level / (1 + (shift - 1) * level)
+
+
+def schedule(steps: int, shift: float) -> np.ndarray:
+    """The `steps + 1` levels that a sampler passes through, from 1 to 0."""
+    return shifted(1 - np.arange(steps + 1) / steps, shift)
+
+
+def table(shift: float) -> np.ndarray:
+    """The 1000 levels that discrete training draws from. Index 0 is pure noise."""
+    return schedule(TRAIN_STEPS, shift)[:-1]
+
+
+def _bell(sigma: Any) -> np.ndarray:
+    return np.exp(-2 * (np.asarray(sigma, np.float64) - 0.5) ** 2)
+
+
+@functools.cache
+def _bell_range(shift: float) -> tuple[float, float]:
+    heights = _bell(table(shift))
+    return heights.min(), (heights - heights.min()).mean()
+
+
+def bell_weight(sigma: Any, shift: float) -> np.ndarray:
+    """A loss weight that peaks at σ = 0.5, is 0 at pure noise and averages 1 over the shift's table."""
+    lowest, mean = _bell_range(shift)
+    return ((_bell(sigma) - lowest) / mean).astype(np.float32)
+
+
+def noised(data: Any, noise: Any, sigma: Any) -> Any:
+    """The point at level σ. The velocity that a network learns there is `noise - data`."""
+    return data + (noise - data) * sigma
+
+
+def euler(velocity: Callable[[Any, float], Any], noise: Any, steps: int, shift: float) -> Any:
+    """Follows `velocity(x, σ)` from noise to data."""
+    x = noise
+    for sigma, following in itertools.pairwise(schedule(steps, shift).tolist()):
+        x = x + velocity(x, sigma) * (following - sigma)
+    return x
