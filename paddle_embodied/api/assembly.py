@@ -9,12 +9,14 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 import paddle_embodied.training  # noqa: F401  (it registers the default trainer)
 from paddle_embodied import distributed as dist
 from paddle_embodied.api import policies
-from paddle_embodied.api.datasets import open_run_data
+from paddle_embodied.api.datasets import check_outside_datasets, open_run_data
+from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.checkpoint.description import Description
 from paddle_embodied.checkpoint.exporting import write_adapter
 from paddle_embodied.checkpoint.matching import Matched
@@ -26,8 +28,8 @@ from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Batch, Family
 from paddle_embodied.core.files import locate, write_json
 from paddle_embodied.core.registry import TRAINERS
-from paddle_embodied.core.sample import SampleSource
-from paddle_embodied.data.loader import BatchMaker, Dealer, load_steps
+from paddle_embodied.core.sample import Draw, SampleSource
+from paddle_embodied.data.loader import BatchMaker, Dealer, load_and_encode_steps, load_steps
 from paddle_embodied.data.mixture import check_cameras
 from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.distributed.world import world
@@ -38,6 +40,8 @@ from paddle_embodied.training.trainer import EMA
 from paddle_embodied.transforms.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
+
+CACHE_PROBES = 4  # samples of each source that are looked up in a feature cache before the first step
 
 
 def trainable_policy(family: Family, config: TrainingConfig) -> Any:
@@ -64,6 +68,7 @@ class Run:
         matched = self._resume(resumed, tokenizer) if resumed else self._start(tokenizer)
         self.pipeline = Pipeline(self.data.family, self.data.statistics)
         self.description = Description(config.to_dict(), list(self.data.family.robots.values()), self.data.statistics)
+        self._check_features()
         dist.shard_layer(self.policy, self.mesh)
         stage = preparing.sharding_stage(self.policy, training, self.mesh)
         source = policies.first_weights(matched, training.seed)
@@ -75,11 +80,7 @@ class Run:
 
     @staticmethod
     def check_folder(config: RunConfig, folder: Path) -> None:
-        for name in filter(None, (config.training.dataset_path, *(entry.path for entry in config.data.mixture))):
-            dataset = Path(name).expanduser().resolve()
-            require(
-                not folder.is_relative_to(dataset), f"--output-dir is inside the dataset {dataset}. Choose another."
-            )
+        check_outside_datasets(folder, "--output-dir", config)
 
     def _open(self, tokenizer: Any, earlier: Description | None, keep_statistics: bool) -> None:
         statistics = earlier.statistics if earlier and keep_statistics else None
@@ -87,6 +88,22 @@ class Run:
         if earlier:
             check_cameras(earlier.robots, list(self.data.family.robots.values()))
         self.policy = trainable_policy(self.data.family, self.config.training)
+        self.policy.encoders = self.encoders = Encoders(self.data.family)
+        cache = getattr(self.config.data, "feature_cache", None)
+        self.cache = self.encoders.cache(cache) if cache else None
+
+    def batch_maker(self, source: SampleSource, is_training: bool) -> BatchMaker:
+        features = (self.cache or self.encoders.features) if self.encoders else None
+        return BatchMaker(source, self.data.family, self.pipeline, is_training and self.config.data.augment, features)
+
+    def _check_features(self) -> None:
+        if self.cache is None:
+            self.encoders.load()
+            return
+        self.cache.check()
+        for source in filter(None, (self.data.train, self.data.held_out)):
+            for index in np.linspace(0, len(source) - 1, CACHE_PROBES).astype(int).tolist():
+                self.batch_maker(source, source is self.data.train)([(index, Draw(0, 0))])
 
     def _start(self, tokenizer: Any) -> Matched | None:
         name = self.config.training.pretrained_checkpoint
@@ -104,6 +121,8 @@ class Run:
         require(theirs == model_type, f"{path} is a {theirs} model, not {model_type}. Change --model-name or the path.")
         is_same = saved.config.model.tokenizer == self.config.model.tokenizer
         self._open(saved.tokenizer if tokenizer is None and is_same else tokenizer, saved.description, False)
+        if changed := self.encoders.changed_since(saved.folder):
+            logger.warning(f"{path} was trained with other weights in its frozen encoders: {brief(changed)}.")
         return saved.match(self.policy, self.data.family, whole=False)
 
     def _resume(self, checkpoint: Checkpoint, tokenizer: Any) -> Matched:
@@ -122,6 +141,12 @@ class Run:
             f"{checkpoint.path} has no optimizer state. Start a new run from it with --pretrained-checkpoint.",
         )
         self._open(policies.saved_tokenizer(checkpoint.path) if tokenizer is None else tokenizer, earlier, True)
+        replaced = self.encoders.changed_since(checkpoint.path)
+        require(
+            not replaced,
+            f"{checkpoint.path} was trained with other weights in its frozen encoders: {brief(replaced)}. "
+            "Restore those.",
+        )
         shapes = [
             [(r.embodiment, r.state_dim, r.action_dim) for r in rs]
             for rs in (earlier.robots, self.data.family.robots.values())
@@ -139,12 +164,13 @@ class Run:
         training, ranks = self.config.training, self.world
         micro_batches = training.micro_batches(ranks.size, self.batch_size)
         dealer = Dealer(source, sampler.seed, ranks.rank, ranks.size, micro_batches, training.distributed_sampler_mode)
-        maker = BatchMaker(source, self.data.family, self.pipeline, is_training and self.config.data.augment)
         orders = (dealer(step, sampler.indices(step)) for step in steps)
         workers = training.num_workers if is_training else 0
-        with contextlib.closing(
-            load_steps(maker, orders, workers, training.dataloader_multiprocessing_context)
-        ) as loader:
+        load = load_and_encode_steps if self.encoders and not self.cache else load_steps
+        loader = load(
+            self.batch_maker(source, is_training), orders, workers, training.dataloader_multiprocessing_context
+        )
+        with contextlib.closing(loader):
             yield from dist.shard_dataloader(loader, self.mesh, shard_dims="dp", is_dataset_splitted=True)
 
     def training_steps(self) -> Generator[list[Batch], None, None]:
@@ -163,6 +189,7 @@ class Run:
     def _describe(self, folder: Path, weights: Checkpoint) -> None:
         family = self.data.family
         self.description.write(folder, family.tokenizer)
+        self.encoders.describe(folder)
         if self.config.training.use_lora:
             trained = [member.name for member in self.trainer.engine.members]
             write_adapter(folder / "adapter", weights, trained, family.weight_map(self.policy), self.config.training)

@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from paddle_embodied.api.configs import family_class
 from paddle_embodied.core.config import ReaderConfig, RunConfig
-from paddle_embodied.core.errors import brief
+from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Family
 from paddle_embodied.core.sample import SampleSource
 from paddle_embodied.core.settings import build
@@ -30,6 +31,12 @@ def open_dataset(path: str | os.PathLike[str], format: str = "auto", **settings:
     for warning in dataset.reader.warnings:
         logger.warning(f"{dataset.path.name}: {warning}")
     return dataset
+
+
+def check_outside_datasets(folder: Path, setting: str, config: RunConfig) -> None:
+    for name in filter(None, (config.training.dataset_path, *(entry.path for entry in config.data.mixture))):
+        dataset = Path(name).expanduser().resolve()
+        require(not folder.is_relative_to(dataset), f"{setting} is inside the dataset {dataset}. Choose another.")
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paddle_embodied.api.configs import config_from, family_class
+from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.checkpoint import description, exporting, reading
 from paddle_embodied.checkpoint.description import Description
 from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.weights import MergedAdapters, Weights, open_weights
 from paddle_embodied.core.config import RunConfig
+from paddle_embodied.core.encoders import Encode
 from paddle_embodied.core.errors import require, unknown
 from paddle_embodied.core.family import Family
 from paddle_embodied.core.files import locate
@@ -110,6 +112,8 @@ def load_model(source: PathLike) -> tuple[Any, Family, Saved]:
     for name, parameter in policy.named_parameters():
         internals.become(parameter, arrays.to_tensor(np.asarray(matched.read(name))))
     policy.eval()
+    policy.encoders = Encoders(family, saved.folder)
+    policy.encoders.load()
     return policy, family, saved
 
 
@@ -118,7 +122,10 @@ def load_policy(source: PathLike, seed: int = 0) -> "PolicyRunner":
     from paddle_embodied.serving.runner import PolicyRunner
 
     policy, family, saved = load_model(source)
-    return PolicyRunner(policy, family, Pipeline(family, saved.description.statistics), seed)
+    pipeline = Pipeline(family, saved.description.statistics)
+    for steps in pipeline.steps.values() if family.encoders else ():
+        steps.append(Encode(policy.encoders.features))
+    return PolicyRunner(policy, family, pipeline, seed)
 
 
 def export(source: PathLike, out: PathLike, layout: str = "native") -> Path:
@@ -146,6 +153,7 @@ def export(source: PathLike, out: PathLike, layout: str = "native") -> Path:
             folder, native if layout == "native" else exporting.upstream_tensors(read, family.weight_map(policy))
         )
         dataclasses.replace(saved.description, layout=layout).write(folder, family.tokenizer)
+        Encoders(family, saved.folder).export(folder)
         folder.replace(out)
     finally:
         shutil.rmtree(folder.parent)

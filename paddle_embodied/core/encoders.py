@@ -10,6 +10,7 @@ in checkpoints, and each is loaded only when it is first needed.
 """
 
 import abc
+import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from paddle_embodied.core.config import DataConfig
-from paddle_embodied.core.sample import Sample
+from paddle_embodied.core.sample import Sample, Transform
 from paddle_embodied.core.settings import setting
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.core.weights import WeightMap
@@ -43,14 +44,13 @@ class Encoder(abc.ABC):
         """The features of one input, as a tensor."""
 
 
-@dataclass(frozen=True, eq=False)
 class Pending:
     """Stands for what the named encoder makes of `inputs`."""
 
-    encoder: str
-    inputs: np.ndarray
+    def __init__(self, encoder: str, inputs: np.ndarray) -> None:
+        self.encoder, self.inputs = encoder, inputs
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Equal only for equal inputs, so no change of data or preprocessing can meet an old feature."""
         hashed = hashlib.sha256(f"{self.inputs.dtype}{self.inputs.shape}".encode())
@@ -61,9 +61,15 @@ class Pending:
 Features = Callable[[Pending], np.ndarray]  # the result may be shared between samples: do not write into it
 
 
-def with_features(sample: Sample, features: Features) -> Sample:
-    """Replaces each `Pending` in the extras, also inside lists and dicts."""
-    return sample.replace(extras=map_leaves(lambda x: features(x) if isinstance(x, Pending) else x, sample.extras))
+@dataclass(frozen=True)
+class Encode(Transform):
+    """Replaces each `Pending` in the extras, also inside lists, dicts and dataclasses."""
+
+    features: Features
+
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        extras = map_leaves(lambda x: self.features(x) if isinstance(x, Pending) else x, sample.extras)
+        return sample.replace(extras=extras)
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,27 @@ Paddle's DataLoader is not used: it hangs when a dataset raises, and drops batch
 
 import collections
 import concurrent.futures
+import contextlib
+import dataclasses
 import multiprocessing
 import os
 import pickle
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 
+from paddle_embodied.core.encoders import Encode, Features
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.family import Batch, Family
 from paddle_embodied.core.processes import die_with_parent
-from paddle_embodied.core.sample import Draw, SampleSource
+from paddle_embodied.core.sample import Draw, Sample, SampleSource
 from paddle_embodied.data.sampler import deal
 from paddle_embodied.transforms.pipeline import Pipeline
 
 Order = Sequence[tuple[int, Draw]]  # the samples of one micro-batch
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,20 @@ class BatchMaker:
     family: Family
     pipeline: Pipeline
     augment: bool
+    features: Features | None = None  # for a family with frozen encoders
 
     def __call__(self, order: Order) -> Batch:
-        samples = [
-            self.pipeline.apply(self.source.load(index, draw), draw.rng("augment") if self.augment else None)[0]
+        return self.collate(self.transform(order))
+
+    def transform(self, order: Order) -> list[tuple[Sample, Draw]]:
+        return [
+            (self.pipeline.apply(self.source.load(index, draw), draw.rng("augment") if self.augment else None)[0], draw)
             for index, draw in order
         ]
-        return self.family.collate(samples, [draw for _, draw in order])
+
+    def collate(self, drawn: Sequence[tuple[Sample, Draw]]) -> Batch:
+        samples = [Encode(self.features).apply(sample, None) if self.features else sample for sample, _ in drawn]
+        return self.family.collate(samples, [draw for _, draw in drawn])
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,8 @@ class Dealer:
 
 
 def load_steps(
-    maker: BatchMaker, steps: Iterable[list[Order]], workers: int, context: str
-) -> Generator[list[Batch], None, None]:
+    maker: Callable[[Order], Made], steps: Iterable[list[Order]], workers: int, context: str
+) -> Generator[list[Made], None, None]:
     """The micro-batches of each step, in order. Closing the iterator stops the workers."""
     if not workers:
         yield from ([maker(order) for order in orders] for orders in steps)
@@ -86,6 +97,15 @@ def load_steps(
         pool.shutdown(cancel_futures=True)
 
 
+def load_and_encode_steps(
+    maker: BatchMaker, steps: Iterable[list[Order]], workers: int, context: str
+) -> Generator[list[Batch], None, None]:
+    """For encoders that run live: they stay in this process, so the workers stop before `collate`."""
+    transform = dataclasses.replace(maker, features=None).transform
+    with contextlib.closing(load_steps(transform, steps, workers, context)) as loaded:
+        yield from ([maker.collate(drawn) for drawn in step] for step in loaded)
+
+
 def _start_worker(maker: bytes, parent: int) -> None:
     os.setsid()  # signals meant for the rank must not reach it, or the rank could not finish its step and save
     if os.getppid() == parent:
@@ -95,6 +115,6 @@ def _start_worker(maker: bytes, parent: int) -> None:
     worker.make_batch = pickle.loads(maker)
 
 
-def _make_batch(order: Order) -> Batch:
+def _make_batch(order: Order) -> Any:
     worker: Any = multiprocessing.current_process()
     return worker.make_batch(order)

@@ -1,0 +1,178 @@
+"""Finds, identifies and loads a family's frozen encoders."""
+
+import collections
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied import __version__
+from paddle_embodied.checkpoint.exporting import write_model
+from paddle_embodied.checkpoint.matching import Matched
+from paddle_embodied.checkpoint.weights import open_weights
+from paddle_embodied.core.encoders import Pending
+from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.files import cache_root, check_version, digest, locate, read_json, stamp, write_json
+from paddle_embodied.core.sample import seeded
+from paddle_embodied.core.weights import Upstream
+from paddle_embodied.data.feature_cache import FeatureCache
+
+FORMAT_VERSION = 1
+RECORD = "encoders.json"
+MEMO_BYTES = 1 << 28  # recent features stay in memory, since prompts recur and small datasets come round again
+
+
+class Encoders(Mapping[str, Any]):
+    """Each encoder's layer by name, loaded when it is first asked for.
+
+    With `saved`, one of our checkpoints or exports, they are the encoders that it was trained with.
+    """
+
+    def __init__(self, family: Family, saved: Path | None = None) -> None:
+        self.described, self.saved = dict(family.encoders), saved
+        self._records = _read_records(saved) if saved and self.described else {}
+        self._layers: dict[str, Any] = {}
+        self._memo: collections.OrderedDict[tuple[str, str], np.ndarray] = collections.OrderedDict()
+        self._memo_bytes = 0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.described)
+
+    def __len__(self) -> int:
+        return len(self.described)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.described
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._layers:
+            from paddle_embodied.ops import arrays, internals
+
+            layer, read = self._open(name)
+            for path, parameter in layer.named_parameters():
+                internals.become(parameter, arrays.to_tensor(read(path)))
+                parameter.stop_gradient = True
+            layer.eval()
+            self._layers[name] = layer
+        return self._layers[name]
+
+    def load(self) -> None:
+        """Loads them all now, so that a fault in their files shows at once."""
+        for name in self:
+            self[name]
+
+    def features(self, pending: Pending) -> np.ndarray:
+        key = pending.encoder, pending.key
+        if key in self._memo:
+            self._memo.move_to_end(key)
+            return self._memo[key]
+        import paddle
+
+        with paddle.no_grad():
+            encoded = self.described[pending.encoder].encode(self[pending.encoder], pending.inputs)
+        self._memo[key] = features = np.ascontiguousarray(encoded.astype("float32").numpy())
+        self._memo_bytes += features.nbytes
+        while self._memo_bytes > MEMO_BYTES:
+            self._memo_bytes -= self._memo.popitem(last=False)[1].nbytes
+        return features
+
+    def cache(self, folder: str) -> FeatureCache:
+        identities = {
+            name: digest(__version__, type(encoder).__name__, encoder.size, self._record(name)["sha256"])
+            for name, encoder in self.described.items()
+        }
+        return FeatureCache(Path(folder).expanduser().resolve(), identities)
+
+    def changed_since(self, saved: Path) -> list[str]:
+        """The encoders whose weights are not those that a checkpoint or export was trained with."""
+        earlier = _read_records(saved) if self.described else {}
+        return [name for name in self if earlier.get(name, {}).get("sha256") != self._record(name)["sha256"]]
+
+    def describe(self, folder: Path) -> None:
+        """Notes where the weights are, and their hash."""
+        if self.described:
+            records = {name: self._record(name) for name in self}
+            write_json(folder / RECORD, {"format_version": FORMAT_VERSION, "encoders": records})
+
+    def export(self, folder: Path) -> None:
+        """Writes the weights too, so that the folder serves on its own."""
+        self.describe(folder)
+        for name in self:
+            layer, read = self._open(name)
+            (folder / "encoders" / name).mkdir(parents=True)
+            write_model(folder / "encoders" / name, ((path, read(path)) for path, _ in layer.named_parameters()))
+
+    def _record(self, name: str) -> dict[str, Any]:
+        if name not in self._records:
+            source = self.described[name].weights
+            path = _find(source, name) if source else None
+            is_local = source and Path(source).expanduser().exists()
+            self._records[name] = {"weights": str(path) if is_local else source, "sha256": path and _hash(path)}
+        return self._records[name]
+
+    def _open(self, name: str) -> tuple[Any, Callable[[str], np.ndarray]]:
+        """The layer with no memory behind its parameters, and what reads each of them."""
+        import paddle
+
+        encoder, record = self.described[name], self._record(name)
+        with paddle.LazyGuard():
+            layer = encoder.build()
+        mapping, shapes = encoder.weight_map(layer), {path: item.shape for path, item in layer.named_parameters()}
+        carried = self.saved / "encoders" / name if self.saved else None
+        if carried and carried.is_dir():
+            matched = Matched(open_weights(carried), shapes, mapping, native=True, whole=True)
+        elif record["weights"] is None:
+            return layer, lambda path: _stand_in(path, mapping.tensors[path], shapes[path])
+        else:
+            source = _find(record["weights"], name)
+            require(
+                _hash(source) == record["sha256"],
+                f"{source} has changed since the policy was trained with it as its '{name}' encoder. Restore it.",
+            )
+            matched = Matched(open_weights(source), shapes, mapping, native=False, whole=True)
+        return layer, lambda path: np.asarray(matched.read(path))
+
+
+def _read_records(folder: Path) -> dict[str, dict[str, Any]]:
+    values = read_json(folder / RECORD)
+    try:
+        check_version(values["format_version"], FORMAT_VERSION, folder / RECORD)
+        return {name: {key: item[key] for key in ("weights", "sha256")} for name, item in values["encoders"].items()}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / RECORD} is damaged ({error!r}).") from None
+
+
+def _find(source: str, name: str) -> Path:
+    """A local path, or `owner/name/path` on the hub, of which only that path is downloaded."""
+    what, parts = f"'{name}' encoder's weights file", source.split("/", 2)
+    if len(parts) < 3 or source.startswith(("/", "~", ".")) or Path(parts[0]).exists():
+        return locate(source, what)
+    path = locate("/".join(parts[:2]), what, [parts[2], f"{parts[2]}/*"]) / parts[2]
+    require(path.exists(), f"{parts[0]}/{parts[1]} has no {parts[2]}. Check where the '{name}' encoder's weights are.")
+    return path
+
+
+def _hash(path: Path) -> str:
+    """Of the contents of a file, or of the files in a folder. They are read again only after they change."""
+    files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.is_file())
+    note = cache_root() / "hashes" / f"{digest(*map(stamp, files))}.json"
+    if note.exists():
+        return str(read_json(note))
+    whole = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            whole.update(hashlib.file_digest(stream, "sha256").digest())
+    write_json(note, whole.hexdigest())
+    return whole.hexdigest()
+
+
+def _stand_in(name: str, upstream: Upstream, shape: list[int]) -> np.ndarray:
+    """A weight that depends on its name alone and keeps the scale of its input, for an encoder without files."""
+    if sum(size > 1 for size in upstream.shape) <= 1:
+        return np.full(shape, not name.endswith("bias"), np.float32)
+    values = seeded(name).standard_normal(shape, np.float32)
+    return values * np.float32(math.prod(upstream.shape[1:]) ** -0.5)

@@ -1,0 +1,85 @@
+"""Wan's frozen encoders, as families name them in `Family.encoders`. Paddle is imported only when one is built."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied.backbones.clip_inputs import ClipSize
+from paddle_embodied.backbones.umt5_inputs import Umt5Size
+from paddle_embodied.backbones.wan_vae_size import WanVaeSize
+from paddle_embodied.core.encoders import Encoder
+from paddle_embodied.core.weights import WeightMap
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import paddle
+
+    return paddle.to_tensor(np.ascontiguousarray(array))
+
+
+@dataclass(frozen=True)
+class WanVideo(Encoder):
+    """RGB [1 + 4k, H, W, 3], as uint8 or as floats in -1..1, to normalised latents [1 + k, rows, columns, channels].
+
+    Its layer has the two halves, `encoder` and `decoder`.
+    """
+
+    size: WanVaeSize
+
+    def build(self) -> Any:
+        from paddle import nn
+
+        from paddle_embodied.backbones.wan_vae import WanDecoder, WanEncoder
+
+        return nn.LayerDict({"encoder": WanEncoder(self.size), "decoder": WanDecoder(self.size)})
+
+    def weight_map(self, layer: Any) -> WeightMap:
+        from paddle_embodied.backbones.wan_vae_names import vae_tensors
+
+        return WeightMap(vae_tensors(layer.encoder, "encoder.") | vae_tensors(layer.decoder, "decoder."))
+
+    def encode(self, layer: Any, inputs: np.ndarray) -> Any:
+        return layer.encoder(_tensor(inputs[None]))[0]
+
+
+@dataclass(frozen=True)
+class Umt5Text(Encoder):
+    """Unpadded token ids [L] to [L, width]."""
+
+    size: Umt5Size
+
+    def build(self) -> Any:
+        from paddle_embodied.backbones.umt5 import Umt5Encoder
+
+        return Umt5Encoder(self.size)
+
+    def weight_map(self, layer: Any) -> WeightMap:
+        from paddle_embodied.backbones.umt5 import weight_map
+
+        return weight_map(layer)
+
+    def encode(self, layer: Any, inputs: np.ndarray) -> Any:
+        return layer(_tensor(inputs), [len(inputs)])
+
+
+@dataclass(frozen=True)
+class ClipImage(Encoder):
+    """What `clip_pixels` returns, [side, side, 3], to [tokens, width]."""
+
+    size: ClipSize
+
+    def build(self) -> Any:
+        from paddle_embodied.backbones.clip import ClipVision
+
+        return ClipVision(self.size)
+
+    def weight_map(self, layer: Any) -> WeightMap:
+        from paddle_embodied.backbones.clip import weight_map
+
+        return weight_map(layer)
+
+    def encode(self, layer: Any, inputs: np.ndarray) -> Any:
+        patch, across = self.size.patch, len(inputs) // self.size.patch
+        cells = inputs.reshape(across, patch, across, patch, 3).transpose(0, 2, 4, 1, 3)
+        return layer(_tensor(cells.reshape(across**2, -1)))
