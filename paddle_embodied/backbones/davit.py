@@ -1,0 +1,177 @@
+"""DaViT, Florence-2's vision tower, and its projector. Activations are [images, rows, columns, width]."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from paddle_embodied import ops
+from paddle_embodied.backbones.florence_sizes import GRID_POSITIONS, DavitSize
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.nn.dropout import dropped_path
+from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, constant_parameter, normal_parameter
+from paddle_embodied.nn.positions import Angles
+
+_EPSILON = 1e-5
+_FRAME_POSITIONS = 100
+
+
+class Convolution(nn.Layer):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> None:
+        super().__init__()
+        self.options = {"stride": stride, "padding": kernel // 2, "groups": groups, "data_format": "NHWC"}
+        reach = inputs // groups
+        self.weight = normal_parameter(self, [outputs, reach, kernel, kernel], (3 * reach * kernel**2) ** -0.5)
+        self.bias = constant_parameter(self, [outputs], 0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.conv2d(x.astype(self.weight.dtype), self.weight, self.bias, **self.options)
+
+
+class Downsampling(nn.Layer):
+    """Opens a stage. The first one reads pixels, so its norm comes after the convolution."""
+
+    def __init__(self, inputs: int, outputs: int, is_first: bool) -> None:
+        super().__init__()
+        self.is_first = is_first
+        self.conv = Convolution(inputs, outputs, 7, 4) if is_first else Convolution(inputs, outputs, 3, 2)
+        self.norm = LayerNorm(outputs if is_first else inputs, _EPSILON)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x)) if self.is_first else self.conv(self.norm(x))
+
+
+class Windows(NamedTuple):
+    """The tokens of some images, window after window.
+
+    The reference fills edge windows up with zeros and attends to them. They are all one key, so each such window gets
+    a single blank token, weighted by their number. The blank is the row after the last real token.
+    """
+
+    order: np.ndarray
+    back: np.ndarray  # where each real token is in `order`
+    key_bias: np.ndarray
+    ranges: Ranges
+
+
+@functools.lru_cache(64)
+def cut_into_windows(images: int, rows: int, columns: int, side: int) -> Windows:
+    blank = images * rows * columns
+    members, biases = [], []
+    for grid in np.arange(blank).reshape(images, rows, columns):
+        for top, left in np.ndindex(-(-rows // side), -(-columns // side)):
+            real = grid[top * side : (top + 1) * side, left * side : (left + 1) * side].ravel()
+            missing = side**2 - len(real)
+            members.append(np.append(real, blank) if missing else real)
+            biases += [0.0] * len(real) + ([np.log(missing)] if missing else [])
+    order = np.concatenate(members)
+    ranges = Ranges.blocks([len(window) for window in members])
+    return Windows(order, np.argsort(order)[:blank], np.array(biases, np.float32), ranges)
+
+
+class WindowAttention(nn.Layer):
+    def __init__(self, width: int, heads: int, side: int) -> None:
+        super().__init__()
+        self.heads, self.side = heads, side
+        self.qkv = Linear(width, 3 * width)
+        self.proj = Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        images, rows, columns, width = x.shape
+        windows = cut_into_windows(images, rows, columns, self.side)
+        tokens = paddle.concat([x.reshape([-1, width]), paddle.zeros([1, width], x.dtype)])
+        projected = self.qkv(paddle.gather(tokens, paddle.to_tensor(windows.order)))
+        q, k, v = (part.reshape([-1, self.heads, width // self.heads]) for part in projected.split(3, axis=1))
+        mixed = ops.attention(q, k, v, windows.ranges, key_bias=paddle.to_tensor(windows.key_bias))
+        return self.proj(paddle.gather(mixed, paddle.to_tensor(windows.back)).reshape(x.shape))
+
+
+class ChannelAttention(nn.Layer):
+    """The channels of a group attend to one another, each described by its values over the whole image."""
+
+    def __init__(self, width: int, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+        self.qkv = Linear(width, 3 * width)
+        self.proj = Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        images, rows, columns, _ = x.shape
+        grouped = self.qkv(x).reshape([images, rows * columns, 3 * self.groups, -1]).transpose([0, 2, 1, 3])
+        q, k, v = grouped.split(3, axis=1)
+        weights = functional.softmax(paddle.matmul(q, k, transpose_x=True) * (rows * columns) ** -0.5)
+        return self.proj(paddle.matmul(v, weights, transpose_y=True).transpose([0, 2, 1, 3]).reshape(x.shape))
+
+
+class Block(nn.Layer):
+    """Attention and an MLP, each after a depthwise convolution that tells a token about its neighbours."""
+
+    def __init__(self, attention: nn.Layer, width: int, drop_path: float) -> None:
+        super().__init__()
+        self.drop_path = drop_path
+        self.conv1, self.conv2 = (Convolution(width, width, 3, groups=width) for _ in range(2))
+        self.norm1, self.norm2 = (LayerNorm(width, _EPSILON) for _ in range(2))
+        self.attn = attention
+        self.ffn = MLP(width, 4 * width, "gelu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        rate = self.drop_path * self.training
+        x = x + self.conv1(x)
+        x = x + dropped_path(self.attn(self.norm1(x)), rate)
+        x = x + self.conv2(x)
+        return x + dropped_path(self.ffn(self.norm2(x)), rate)
+
+
+class BlockPair(nn.Layer):
+    def __init__(self, width: int, heads: int, window: int, drop_paths: list[float]) -> None:
+        super().__init__()
+        self.spatial_block = Block(WindowAttention(width, heads, window), width, drop_paths[0])
+        self.channel_block = Block(ChannelAttention(width, heads), width, drop_paths[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.channel_block(self.spatial_block(x))
+
+
+class Davit(nn.Layer):
+    def __init__(self, size: DavitSize) -> None:
+        super().__init__()
+        rates = iter(np.linspace(0, size.drop_path, 2 * sum(size.depths)).reshape(-1, 2).tolist())
+        inputs = (3, *size.widths)
+        self.convs = nn.LayerList(Downsampling(inputs[i], width, i == 0) for i, width in enumerate(size.widths))
+        self.blocks = nn.LayerList(
+            nn.LayerList(BlockPair(width, heads, size.window, next(rates)) for _ in range(depth))
+            for depth, width, heads in zip(size.depths, size.widths, size.heads, strict=True)
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = pixels
+        for downsampling, pairs in zip(self.convs, self.blocks, strict=True):
+            x = downsampling(x)
+            for pair in pairs:
+                x = pair(x)
+        return x
+
+
+class Projector(nn.Layer):
+    """From DaViT's grid to [images, 1 + rows * columns, outputs]: the mean token, then each placed token."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.row_embeddings, self.column_embeddings = (Embedding(GRID_POSITIONS, width // 2) for _ in range(2))
+        # A constant, of which a still image reads one row. It is a frozen parameter because upstream files hold it.
+        angles = Angles.at(np.arange(_FRAME_POSITIONS), width)
+        table = nn.initializer.Assign(np.stack([angles.sin, angles.cos], axis=-1).reshape(-1, width))
+        self.frame_codes = self.create_parameter([_FRAME_POSITIONS, width], default_initializer=table)
+        self.frame_codes.stop_gradient = True
+        self.image_projection = Linear(width, outputs, bias=False)
+        self.image_proj_norm = LayerNorm(outputs, _EPSILON)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        images, rows, columns, width = grid.shape
+        row, column = (paddle.to_tensor(index.ravel()) for index in np.indices((rows, columns)))
+        places = paddle.concat([self.column_embeddings(column), self.row_embeddings(row)], axis=1)
+        x = grid.reshape([images, -1, width]) + (places + self.frame_codes[:1])
+        return self.image_proj_norm(self.image_projection(paddle.concat([x.mean(1, keepdim=True), x], axis=1)))

@@ -1,0 +1,48 @@
+"""The `model:` section of X-VLA. The defaults are the published size."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from paddle_embodied.backbones.florence_sizes import BartSize, DavitSize
+from paddle_embodied.core.config import ModelConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.settings import setting
+from paddle_embodied.transforms.vectors import Scaling
+
+
+@dataclass(frozen=True)
+class HeadSize:
+    layers: int = setting(24, "Transformer blocks.", least=1)
+    width: int = setting(1024, "Width of a token.", least=1)
+    heads: int = setting(16, "Attention heads.", least=1)
+    mlp: int = setting(4096, "Width of the MLP.", least=1)
+    positions: int = setting(512, "The most action, image and text tokens in a sample.", least=1)
+    soft_prompts: int = setting(32, "Learnt tokens of each domain.", least=0)
+    time_width: int = setting(32, "Width of the time's sinusoid.", least=2)
+    dropout: float = setting(0.1, "On attention weights and in the MLP.", least=0, most=0.99)
+
+    def __post_init__(self) -> None:
+        require(self.width % self.heads == 0, f"model.head.width {self.width} must divide by its {self.heads} heads.")
+        require(self.time_width % 2 == 0, "model.head.time_width must be even.")
+
+
+@dataclass(frozen=True)
+class XvlaConfig(ModelConfig):
+    vision: DavitSize = setting(DavitSize(), "Florence-2's vision tower.")
+    language: BartSize = setting(BartSize(), "Florence-2's text encoder.")
+    head: HeadSize = setting(HeadSize(), "The transformer that predicts actions.")
+    action_mode: Literal["ee6d", "agibot_ee6d", "joint", "auto"] = setting(
+        "ee6d", "What the action's columns mean, and so their losses. `auto` fits any robot."
+    )
+    action_horizon: int = setting(30, "Actions predicted at once.", least=1)
+    max_action_dim: int = setting(20, "`auto` pads actions to this width. 0: the widest robot's.", least=0)
+    use_state: bool = setting(True, "Give the network the robot's state.")
+    max_state_dim: int = setting(20, "States are padded to this width. 0: the widest robot's.", least=0)
+    scaling: Scaling = setting("identity", "How states and actions are scaled.")
+    num_domains: int = setting(30, "Robots that can have weights of their own.", least=1)
+    domains: dict[str, int] = setting({}, "Each embodiment's domain. Unlisted: its published one, else a free one.")
+    domain_projections: bool = setting(False, "Project image and text features with each domain's own weights.")
+    views: int = setting(3, "Camera slots. 0: as many as the robot with most cameras has.", least=0)
+    resize: Literal["stretch", "pad"] = setting("stretch", "Make frames square as the authors do, or as LeRobot does.")
+    text_tokens: int = setting(50, "Prompts are padded to this length. A longer one is an error.", least=1)
+    inference_steps: int = setting(10, "Denoising steps when sampling.", least=1)

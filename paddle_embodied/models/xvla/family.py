@@ -1,0 +1,177 @@
+"""X-VLA as the trainer and the server see it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.registry import register_model
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
+from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models.xvla.actions import ActionSpace, action_space
+from paddle_embodied.models.xvla.config import XvlaConfig
+from paddle_embodied.models.xvla.domains import assign_domains
+from paddle_embodied.models.xvla.processing import PaddedPrompt, XvlaBatch, spread_time, standardised, time_code
+from paddle_embodied.transforms.images import ColorJitter, fit_inside
+from paddle_embodied.transforms.vectors import Normalize, PadActions, pad_columns
+
+_USE_AUTO = "For other robots set model.action_mode=auto."
+
+
+@register_model("xvla")
+class Xvla(Family[XvlaConfig]):
+    config_class = XvlaConfig
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.language.vocab_size
+
+    @functools.cached_property
+    def space(self) -> ActionSpace:
+        widest = max(robot.action_dim for robot in self.robots.values())
+        return action_space(self.config.action_mode, widest, self.config.max_action_dim or widest)
+
+    @property
+    def state_width(self) -> int:
+        widest = max(robot.state_dim for robot in self.robots.values())
+        return (self.config.max_state_dim or widest) if self.config.use_state else 0
+
+    @property
+    def views(self) -> int:
+        return self.config.views or max(len(robot.cameras) for robot in self.robots.values())
+
+    def check(self) -> None:
+        config = self.config
+        self.domains = assign_domains(config, self.robots)
+        for robot in self.robots.values():
+            self._check_robot(robot)
+        require(
+            config.scaling == "identity" or not self.space.binary_columns,
+            f"model.action_mode={config.action_mode} needs grippers from 0 to 1, so model.scaling must be identity.",
+        )
+        encoded = config.vision.tokens + config.text_tokens
+        total = config.action_horizon + encoded + (self.views - 1) * config.vision.tokens
+        for part, tokens, limit in (
+            ("language", encoded, config.language.positions),
+            ("head", total, config.head.positions),
+        ):
+            require(
+                tokens <= limit,
+                f"A sample has {tokens} tokens and model.{part}.positions is {limit}. Raise it, or use smaller images, "
+                "fewer views, fewer text tokens or a shorter horizon.",
+            )
+
+    def _check_robot(self, robot: Robot) -> None:
+        name, mode, width = robot.embodiment, self.config.action_mode, self.space.width
+        require(robot.cameras, f"X-VLA needs a camera, and '{name}' has none.")
+        require(
+            len(robot.cameras) <= self.views,
+            f"'{name}' has {len(robot.cameras)} cameras and the model {self.views} slots. "
+            "Raise model.views, or choose fewer with data.cameras.",
+        )
+        require(
+            mode == "auto" or robot.action_dim in (width // 2, width),
+            f"model.action_mode={mode} is for one or two arms of {width // 2} action dimensions, and '{name}' has "
+            f"{robot.action_dim}. {_USE_AUTO}",
+        )
+        for kind, real, limit in (("action", robot.action_dim, width), ("state", robot.state_dim, self.state_width)):
+            require(
+                real <= limit or (kind == "state" and not self.config.use_state),
+                f"'{name}' has {real} {kind} dimensions and the model {limit}. "
+                f"Raise model.max_{kind}_dim, or choose fewer columns with data.{kind}_keys.",
+            )
+
+    def build_policy(self) -> Any:
+        from paddle_embodied.models.xvla.policy import XvlaPolicy
+
+        return XvlaPolicy(self.config, self.space, self.state_width)
+
+    def weight_map(self, policy: Any) -> WeightMap:
+        from paddle_embodied.models.xvla.weights import weight_map
+
+        return weight_map(policy)
+
+    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
+        return Window(actions=tuple(range(self.config.action_horizon)))
+
+    def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
+        side = self.config.vision.image_size
+        if self.config.resize == "pad":
+            return *fit_inside(robot.cameras[camera], side, side), "bilinear"
+        return side, side, "bicubic_antialias"
+
+    def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
+        summaries = statistics[robot.embodiment]
+        for column in (column for column in self.space.binary_columns if column < robot.action_dim):
+            low, high = summaries["action"].min[column], summaries["action"].max[column]
+            require(
+                low >= -1e-6 and high <= 1 + 1e-6,
+                f"model.action_mode={self.config.action_mode} reads action column {column} as a gripper from 0 to 1, "
+                f"and in '{robot.embodiment}' it runs from {low:.3g} to {high:.3g}. {_USE_AUTO}",
+            )
+        return [
+            Normalize.fit(summaries, self.config.scaling),
+            PadActions(robot.action_dim, self.space.width),
+            ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.0),
+            PaddedPrompt(self.tokenizer, self.config.text_tokens),
+        ]
+
+    def collate(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> XvlaBatch:
+        shape = (self.config.action_horizon, self.space.width)
+        noise = np.stack([draw.rng("noise").standard_normal(shape, np.float32) for draw in draws])
+        return self.batch(samples, noise, np.array([spread_time(draw) for draw in draws], np.float32))
+
+    def batch(self, samples: Sequence[Sample], noise: np.ndarray, time: np.ndarray) -> XvlaBatch:
+        config, horizon = self.config, self.config.action_horizon
+        domains = np.array([self.domains[sample.embodiment] for sample in samples], np.int64)
+        features = (config.vision.tokens + config.text_tokens, (self.views - 1) * config.vision.tokens)
+        frames, view_images = self._frames(samples)
+        batch = XvlaBatch(
+            pixels=standardised(frames, config.vision.image_size),
+            view_images=view_images,
+            tokens=np.stack([sample.extras["tokens"] for sample in samples]),
+            is_padding=np.stack([sample.extras["is_padding"] for sample in samples])[..., None].astype(np.float32),
+            domains=domains,
+            action_slots=Slots(domains, horizon),
+            feature_slots=tuple(Slots(domains, length) for length in features if length),
+            state=np.repeat(self._states(samples)[:, None], horizon, axis=1) if self.state_width else None,
+            continuous=self.space.continuous(self.space.width),
+            noise=noise,
+            time=time[:, None, None],
+            time_code=np.repeat(time_code(time, config.head.time_width)[:, None], horizon, axis=1),
+        )
+        return batch if samples[0].actions is None else self._with_targets(batch, samples)
+
+    def _frames(self, samples: Sequence[Sample]) -> tuple[list[np.ndarray], np.ndarray]:
+        """The frames that are present, and which of them each camera slot holds."""
+        frames: list[np.ndarray] = []
+        slots = np.full((len(samples), self.views), -1, np.int64)
+        for row, sample in zip(slots, samples, strict=True):
+            for slot, camera in enumerate(self.robots[sample.embodiment].cameras):
+                if camera in sample.images:
+                    row[slot] = len(frames)
+                    frames.append(sample.images[camera][0])
+        return frames, np.where(slots < 0, len(frames), slots).ravel()
+
+    def _states(self, samples: Sequence[Sample]) -> np.ndarray:
+        states = [np.zeros(0) if sample.state is None else sample.state[0] for sample in samples]
+        padded = np.array([pad_columns(state, self.state_width) for state in states], np.float32)
+        return padded * self.space.continuous(self.state_width)
+
+    def _with_targets(self, batch: XvlaBatch, samples: Sequence[Sample]) -> XvlaBatch:
+        """As in the references, the last action of an episode is also the target past its end."""
+        weights = {name: np.zeros((len(samples), 1, self.space.width), np.float32) for name in self.space.terms}
+        counts = dict.fromkeys(weights, 0.0)
+        for i, sample in enumerate(samples):
+            own = action_space(self.config.action_mode, self.robots[sample.embodiment].action_dim, self.space.width)
+            for name, term in own.terms.items():
+                weights[name][i, 0, list(term.columns)] = term.weight
+                counts[name] += len(term.columns) * self.config.action_horizon
+        actions = np.array([sample.actions for sample in samples], np.float32)
+        return dataclasses.replace(batch, actions=actions, term_weights=weights, counts=counts)

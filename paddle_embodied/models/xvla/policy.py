@@ -1,0 +1,128 @@
+"""X-VLA's network. It predicts clean actions from noisy ones; sampling adds less and less noise to its last answer."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from paddle_embodied import ops
+from paddle_embodied.backbones.bart import BartEncoder
+from paddle_embodied.backbones.davit import Davit, Projector
+from paddle_embodied.core.family import ParallelPlan
+from paddle_embodied.core.slots import Slots
+from paddle_embodied.models.xvla.actions import ActionSpace
+from paddle_embodied.models.xvla.config import HeadSize, XvlaConfig
+from paddle_embodied.models.xvla.processing import XvlaBatch, time_code
+from paddle_embodied.nn.dropout import attention_within_samples, dropped
+from paddle_embodied.nn.embodiment import DomainLinear
+from paddle_embodied.nn.layers import Embedding, LayerNorm, Linear, squared_error
+
+_EPSILON = 1e-5
+_BLOCKS = ("vision.blocks.*.*", "language.layers.*", "blocks.*")
+DOMAIN_LAYERS = ("action_encoder", "action_decoder", "soft_prompt_hub")
+
+
+class HeadBlock(nn.Layer):
+    """A pre-norm block. With `kept`, only the first so many tokens of each sample are carried on."""
+
+    def __init__(self, size: HeadSize, kept: int | None) -> None:
+        super().__init__()
+        self.size, self.kept = size, kept
+        self.norm1, self.norm2 = (LayerNorm(size.width, _EPSILON) for _ in range(2))
+        self.qkv = Linear(size.width, 3 * size.width)
+        self.proj = Linear(size.width, size.width)
+        self.fc1 = Linear(size.width, size.mlp)
+        self.fc2 = Linear(size.mlp, size.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rate = self.size.dropout * self.training
+        q, k, v = self.qkv(self.norm1(x)).split(3, axis=2)
+        if self.kept:
+            x, q = x[:, : self.kept], q[:, : self.kept]
+        x = x + self.proj(attention_within_samples(q, k, v, self.size.heads, rate))
+        hidden = dropped(ops.activation(self.fc1(self.norm2(x)), "gelu_tanh"), rate)
+        return x + dropped(self.fc2(hidden), rate)
+
+
+def _by_domain(layer: nn.Layer, x: Tensor, slots: Slots) -> Tensor:
+    """Applies a linear layer, of either kind, to [samples, tokens, width]."""
+    if not isinstance(layer, DomainLinear):
+        return layer(x)
+    return layer(x.reshape([-1, x.shape[2]]), slots).reshape([*x.shape[:2], -1])
+
+
+class XvlaPolicy(nn.Layer):
+    """The head reads [actions, encoded first view and text, other views, soft prompts]."""
+
+    def __init__(self, config: XvlaConfig, space: ActionSpace, state_width: int) -> None:
+        super().__init__()
+        self.config, self.space = config, space
+        head, domains, encoded = config.head, config.num_domains, config.language.width
+        self.vision = Davit(config.vision)
+        self.projector = Projector(config.vision.widths[-1], encoded)
+        self.language = BartEncoder(config.language)
+        self.vlm_proj, self.aux_visual_proj = (
+            DomainLinear(domains, encoded, head.width) if config.domain_projections else Linear(encoded, head.width)
+            for _ in range(2)
+        )
+        self.pos_emb = Embedding(head.positions, head.width)
+        self.soft_prompt_hub = Embedding(domains, head.soft_prompts * head.width) if head.soft_prompts else None
+        self.action_encoder = DomainLinear(domains, space.width + state_width + head.time_width, head.width)
+        self.blocks = nn.LayerList(
+            HeadBlock(head, config.action_horizon if i == head.layers - 1 else None) for i in range(head.layers)
+        )
+        self.norm = LayerNorm(head.width, _EPSILON)
+        self.action_decoder = DomainLinear(domains, head.width, space.width, std=0.1 * head.width**-0.5)
+        self.plan = ParallelPlan(
+            units=("vision.convs.*", "language.embed_tokens", *_BLOCKS),
+            recompute=_BLOCKS,
+            lora_targets=("qkv", "proj", "q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"),
+            lora_trained=tuple(name for name in DOMAIN_LAYERS if getattr(self, name) is not None),
+        )
+
+    def read_context(self, batch: XvlaBatch) -> Tensor:
+        """The head's tokens after the actions. They do not depend on the noise, so sampling makes them once."""
+        samples, horizon = batch.noise.shape[:2]
+        images = self.projector(self.vision(batch.pixels))
+        _, per_image, width = images.shape
+        with_blank = paddle.concat([images, paddle.zeros([1, per_image, width], images.dtype)])
+        views = paddle.gather(with_blank, batch.view_images).reshape([samples, -1, width])
+        encoded = self.language(views[:, :per_image], batch.tokens, batch.is_padding)
+        x = _by_domain(self.vlm_proj, encoded, batch.feature_slots[0])
+        if views.shape[1] > per_image:
+            others = _by_domain(self.aux_visual_proj, views[:, per_image:], batch.feature_slots[1])
+            x = paddle.concat([x, others], axis=1)
+        x = x + self.pos_emb(paddle.arange(horizon, horizon + x.shape[1]))
+        if self.soft_prompt_hub is None:
+            return x
+        return paddle.concat([x, self.soft_prompt_hub(batch.domains).reshape([samples, -1, x.shape[2]])], axis=1)
+
+    def denoise(self, noisy: Tensor, time: Tensor, context: Tensor, batch: XvlaBatch) -> Tensor:
+        inputs = [part for part in (noisy * batch.continuous, batch.state, time) if part is not None]
+        x = _by_domain(self.action_encoder, paddle.concat(inputs, axis=2).astype(context.dtype), batch.action_slots)
+        x = paddle.concat([x + self.pos_emb(paddle.arange(x.shape[1])), context], axis=1)
+        for block in self.blocks:
+            x = block(x)
+        return _by_domain(self.action_decoder, self.norm(x), batch.action_slots).astype("float32")
+
+    def forward(self, batch: XvlaBatch) -> dict[str, Tensor]:
+        noisy = batch.time * batch.noise + (1 - batch.time) * batch.actions
+        predicted = self.denoise(noisy, batch.time_code, self.read_context(batch), batch)
+        return {
+            name: (_cross_entropy if term.binary else squared_error)(predicted, batch.actions, batch.term_weights[name])
+            for name, term in self.space.terms.items()
+        }
+
+    def predict(self, batch: XvlaBatch, memory: Any = None) -> tuple[Tensor, None]:
+        context, actions = self.read_context(batch), paddle.zeros_like(batch.noise)
+        times = np.linspace(1, 0, self.config.inference_steps, endpoint=False)
+        for time, code in zip(times.tolist(), time_code(times, self.config.head.time_width), strict=True):
+            codes = paddle.to_tensor(np.tile(code, (*batch.noise.shape[:2], 1)))
+            actions = self.denoise(time * batch.noise + (1 - time) * actions, codes, context, batch)
+        return actions * batch.continuous + functional.sigmoid(actions) * (1 - batch.continuous), None
+
+
+def _cross_entropy(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    return ((functional.softplus(logits) - logits * target) * weights).sum()
