@@ -7,7 +7,17 @@ import numpy as np
 
 from paddle_embodied.checkpoint.weights import Weights
 from paddle_embodied.core.errors import UserError, brief
-from paddle_embodied.core.weights import Upstream, WeightMap
+from paddle_embodied.core.weights import Derived, Upstream, WeightMap
+
+logger = logging.getLogger(__name__)
+
+
+def _look_up(name: str, mapping: WeightMap, weights: Weights) -> tuple[str | None, Upstream | None]:
+    """The name under which the file has our tensor, if it does, and how that is laid out."""
+    for upstream in filter(None, (mapping.alternatives.get(name), mapping.tensors.get(name))):
+        if stored := next((alias for alias in upstream.names if alias in weights.shapes), None):
+            return stored, upstream
+    return None, mapping.tensors.get(name)
 
 
 class Matched:
@@ -20,30 +30,43 @@ class Matched:
         self.weights, self.shapes = weights, shapes
         self.found: dict[str, tuple[str, Upstream]] = {}
         self.fresh: list[str] = []
+        self.derived: dict[str, tuple[Derived, Upstream]] = {}
+        if native:
+            own = {name: Upstream((name,), tuple(shape)) for name, shape in shapes.items()}
+            mapping = WeightMap(own, optional=mapping.optional)
+        derives = not whole and not any(_look_up(name, mapping, weights)[0] for name in mapping.derived)
         missing, misshapen, known = [], [], set()
-        for name, shape in shapes.items():
-            upstream = Upstream((name,), tuple(shape)) if native else mapping.tensors.get(name)
-            stored = next((alias for alias in upstream.names if alias in weights.shapes), None) if upstream else None
+        for name in shapes:
+            stored, upstream = _look_up(name, mapping, weights)
             known |= set(upstream.names if upstream else ())
             if upstream and stored and weights.shapes[stored] == upstream.shape:
                 self.found[name] = stored, upstream
+            elif upstream and derives and name in mapping.derived:
+                self.derived[name] = mapping.derived[name], upstream
             elif not whole and (".lora." in name or mapping.is_optional(name)):
                 self.fresh.append(name)
             elif upstream and stored:
                 misshapen.append(f"{stored} is {list(weights.shapes[stored])}, not {list(upstream.shape)}")
             else:
                 missing.append(upstream.names[0] if upstream else name)
-        unexpected = [name for name in weights.shapes if name not in known and (native or not mapping.is_ignored(name))]
+        unexpected = [name for name in weights.shapes if name not in known and not mapping.is_ignored(name)]
         faults = {"missing": missing, "of another shape": misshapen, "unknown": unexpected}
         if lines := [f"  {len(names)} {fault}: {brief(names, 3)}" for fault, names in faults.items() if names]:
             heading = f"{weights.path} does not fit this model. Check the model's name and sizes, and the download."
             raise UserError("\n".join([heading, *lines]))
         if reported := [name for name in self.fresh if ".lora." not in name]:
-            logging.getLogger(__name__).warning(f"These start from random values: {', '.join(reported)}.")
+            logger.warning(f"These start from random values: {', '.join(reported)}.")
+        if self.derived:
+            logger.info(f"The file lacks these, so they start from its other tensors: {brief(self.derived, 3)}.")
 
     def read(self, name: str) -> np.ndarray | None:
         """Float32 in our shape, or None for a tensor that starts fresh."""
-        if name not in self.found:
+        if name in self.derived:
+            rule, upstream = self.derived[name]
+            array = rule.convert(self.weights.read(self.found[rule.source][0]).astype(np.float32), upstream.shape)
+        elif name in self.found:
+            stored, upstream = self.found[name]
+            array = self.weights.read(stored)
+        else:
             return None
-        stored, upstream = self.found[name]
-        return np.ascontiguousarray(upstream.to_ours(self.weights.read(stored), self.shapes[name]), np.float32)
+        return np.ascontiguousarray(upstream.to_ours(array, self.shapes[name]), np.float32)

@@ -10,7 +10,8 @@ import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, hold bfloat16)
 import numpy as np
 import safetensors
 
-from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.checkpoint.torch_files import SUFFIXES, TorchFile
+from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.files import read_json, why_unreadable
 
 
@@ -46,10 +47,14 @@ class SafetensorsWeights(Weights):
     @staticmethod
     def _files_in(folder: Path) -> list[Path]:
         if indexes := sorted(folder.glob("*.safetensors.index.json")):
-            return [folder / Path(name).name for name in sorted(set(read_json(indexes[0])["weight_map"].values()))]
+            index = read_json(indexes[0])
+            shards = index.get("weight_map") if isinstance(index, dict) else None
+            if not isinstance(shards, dict):
+                raise UserError(f"{indexes[0]} has no `weight_map`. Download it again.")
+            return [folder / name for name in sorted({Path(str(shard)).name for shard in shards.values()})]
         # LeRobot keeps its statistics beside the model, in safetensors files too.
         files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
-        require(files, f"{folder} has no .safetensors weights. Is the download complete?")
+        require(files, f"{folder} has no .safetensors, .pt or .pth weights. Is the download complete?")
         return files
 
     def read(self, name: str) -> np.ndarray:
@@ -57,9 +62,29 @@ class SafetensorsWeights(Weights):
             return tensors.get_tensor(name)
 
 
+class TorchWeights(Weights):
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, TorchFile(path)
+        self.shapes = {name: tensor.shape for name, tensor in self._file.tensors.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        return self._file.read(name)
+
+
 def open_weights(path: Path) -> Weights:
-    """Weights that are not one of our checkpoints."""
-    return SafetensorsWeights(path)
+    """Weights that are not one of our checkpoints.
+
+    A folder stands for its safetensors, else its `transformer/` as in a diffusers pipeline, else its one PyTorch file.
+    """
+    if not path.is_dir():
+        return TorchWeights(path) if path.suffix in SUFFIXES else SafetensorsWeights(path)
+    if any(path.glob("*.safetensors*")):
+        return SafetensorsWeights(path)
+    if any(path.glob("transformer/*.safetensors*")):
+        return SafetensorsWeights(path / "transformer")
+    files = sorted(file for file in path.iterdir() if file.suffix in SUFFIXES and file.is_file())
+    require(len(files) < 2, f"{path} has several PyTorch files: {brief(file.name for file in files)}. Give one.")
+    return TorchWeights(files[0]) if files else SafetensorsWeights(path)
 
 
 class MergedAdapters(Weights):

@@ -1,7 +1,7 @@
 """How a model's tensors are named and shaped in its authors' files."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,14 @@ class Upstream:
 
 
 @dataclass(frozen=True)
+class Derived:
+    """How a tensor starts from another, when a base model's file lacks the whole part that it belongs to."""
+
+    source: str  # our name of the other tensor
+    convert: Callable[[np.ndarray, tuple[int, ...]], np.ndarray]  # the source and the wanted shape, both as upstream
+
+
+@dataclass(frozen=True)
 class WeightMap:
     """Every tensor on either side is accounted for; anything else in or absent from a file is an error."""
 
@@ -31,6 +39,8 @@ class WeightMap:
     optional: tuple[str, ...] = ()  # the same for tensors of ours that may start fresh, which is reported
     tied: Mapping[str, str] = field(default_factory=dict)  # upstream name -> the upstream tensor exported under it too
     unused: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # upstream name -> shape; exported as zeros
+    alternatives: Mapping[str, Upstream] = field(default_factory=dict)  # by our name; read if present, never written
+    derived: Mapping[str, Derived] = field(default_factory=dict)  # by our name; for a file that has none of them
 
     def is_ignored(self, name: str) -> bool:
         return name in self.tied or name in self.unused or any(re.fullmatch(item, name) for item in self.ignored)
