@@ -22,7 +22,6 @@ from paddle_embodied.checkpoint.exporting import write_adapter
 from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.reading import Checkpoint
 from paddle_embodied.checkpoint.saving import Saver, restore_slots
-from paddle_embodied.checkpoint.weights import open_weights
 from paddle_embodied.core.config import RunConfig, TrainingConfig
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Batch, Family
@@ -115,7 +114,7 @@ class Run:
             self._open(tokenizer, None, False)
             shipped = self.data.family.shipped_statistics(path)
             self.data = dataclasses.replace(self.data, statistics={**self.data.statistics, **shipped})
-            return policies.match_weights(open_weights(path), self.policy, self.data.family, native=False, whole=False)
+            return policies.match_upstream(path, self.policy, self.data.family)
         saved, model_type = policies.open_saved(path), self.config.model.model_type
         theirs = saved.config.model.model_type
         require(theirs == model_type, f"{path} is a {theirs} model, not {model_type}. Change --model-name or the path.")

@@ -1,6 +1,7 @@
 """Loads and exports what a run has saved."""
 
 import dataclasses
+import logging
 import os
 import shutil
 import tempfile
@@ -19,14 +20,17 @@ from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.weights import MergedAdapters, Weights, open_weights
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.encoders import Encode
-from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.errors import brief, require, unknown
 from paddle_embodied.core.family import Family
 from paddle_embodied.core.files import locate
+from paddle_embodied.core.paths import is_under
 from paddle_embodied.core.sample import seeded
 from paddle_embodied.transforms.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from paddle_embodied.serving.runner import PolicyRunner
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -88,6 +92,17 @@ def build_lazily(family: Family) -> Any:
 def match_weights(weights: Weights, policy: Any, family: Family, native: bool, whole: bool) -> Matched:
     shapes = {name: parameter.shape for name, parameter in policy.named_parameters()}
     return Matched(weights, shapes, family.weight_map(policy), native, whole)
+
+
+def match_upstream(path: Path, policy: Any, family: Family) -> Matched:
+    """Someone else's weights as the start of training, less the layers that the family starts anew."""
+    matched = match_weights(open_weights(path), policy, family, native=False, whole=False)
+    restarted = [name for name in matched.found if any(is_under(name, layer) for layer in family.restarted_layers)]
+    for name in restarted:
+        del matched.found[name]
+    if restarted:
+        logger.info(f"As configured, these start from random values: {brief(family.restarted_layers)}.")
+    return matched
 
 
 def first_weights(matched: Matched | None, seed: int) -> Callable[[str, Any], np.ndarray | None]:

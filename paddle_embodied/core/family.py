@@ -90,6 +90,11 @@ class Family(abc.ABC, Generic[Config]):
         """The frozen encoders that its transforms call on, by name. See `core.encoders`."""
         return {}
 
+    @property
+    def restarted_layers(self) -> Sequence[str]:
+        """Layer paths that start from random values even if upstream weights have them."""
+        return ()
+
     @abc.abstractmethod
     def build_policy(self) -> Any:
         """A `Policy`. It is built under `LazyGuard`, so its constructor must not read its parameters."""

@@ -1,0 +1,164 @@
+"""Cosmos3 as the trainer and the server see it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied.backbones.frozen import WanVideo
+from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE
+from paddle_embodied.core.encoders import EncodedDataConfig, Encoder
+from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.registry import register_model
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
+from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models.cosmos3.config import Cosmos3Config
+from paddle_embodied.models.cosmos3.packing import PATCH, Clip, Cosmos3Batch, pack
+from paddle_embodied.models.cosmos3.processing import Compose, FlipDims, Framing, Tokenize, WhenAugmenting
+from paddle_embodied.nn.flow import shifted
+from paddle_embodied.transforms.images import ColorJitter, Crop
+from paddle_embodied.transforms.vectors import Normalize, PadActions, pad_columns
+
+ACTION_LAYERS = ("action_proj_in", "action_proj_out", "action_modality_embed")
+
+
+def draw_level(rng: np.random.Generator, config: Cosmos3Config) -> float:
+    """A training noise level. `waver` and `logitnormal` both favour the middle before the shift."""
+    if config.time_distribution == "logitnormal":
+        level = 1 / (1 + math.exp(rng.standard_normal()))
+    else:
+        level = rng.random()
+        if config.time_distribution == "waver":
+            level += 1.29 * (level - math.sin(math.pi / 2 * level) ** 2)
+    return shifted(level, config.training_shift)
+
+
+@register_model("cosmos3")
+class Cosmos3(Family[Cosmos3Config]):
+    config_class = Cosmos3Config
+    data_config_class = EncodedDataConfig
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {"vae": WanVideo(self.config.vae, self.config.vae_weights)}
+
+    @property
+    def restarted_layers(self) -> Sequence[str]:
+        return ACTION_LAYERS if self.config.restart_action_layers else ()
+
+    @property
+    def action_width(self) -> int:
+        return self.config.max_action_dim or max(map(self._width_of, self.robots.values()))
+
+    def _width_of(self, robot: Robot) -> int:
+        return max(robot.action_dim, robot.state_dim * self.config.use_state)
+
+    def domain(self, embodiment: str) -> int:
+        named = self.config.domain_ids
+        if embodiment in named:
+            return named[embodiment]
+        return self.config.domain_id + [name for name in self.robots if name not in named].index(embodiment)
+
+    def check(self) -> None:
+        config = self.config
+        for name in config.domain_ids.keys() - self.robots.keys():
+            raise unknown("embodiment in model.domain_ids:", name, self.robots)
+        for name, robot in self.robots.items():
+            require(robot.cameras, f"Cosmos3 needs a camera, and '{name}' has none.")
+            require(
+                min(Framing.of(robot, config).cells),
+                f"The picture of '{name}' is under {config.vae.stride} pixels a side. Use larger frames or canvases.",
+            )
+            require(
+                self._width_of(robot) <= self.action_width,
+                f"'{name}' has {robot.action_dim} action and {robot.state_dim} state dimensions, and the model "
+                f"{self.action_width}. Raise model.max_action_dim, or choose fewer columns with data.action_keys.",
+            )
+            require(
+                0 <= self.domain(name) < config.domains,
+                f"'{name}' would be domain {self.domain(name)} of {config.domains}. Change model.domain_id.",
+            )
+            require(
+                all(0 <= dim < robot.action_dim for dim in config.flipped_dims),
+                f"model.flipped_dims must be below {robot.action_dim}, the action width of '{name}'; [] flips none.",
+            )
+
+    def build_policy(self) -> Any:
+        from paddle_embodied.models.cosmos3.policy import Cosmos3Policy
+
+        return Cosmos3Policy(self.config, self.action_width)
+
+    def weight_map(self, policy: Any) -> WeightMap:
+        from paddle_embodied.models.cosmos3.weights import weight_map
+
+        return weight_map(policy, self.config)
+
+    def min_steps(self, robot: Robot) -> int:
+        return self.config.horizons[0] + 1
+
+    def windows(self, robot: Robot, steps_left: int) -> Sequence[Window]:
+        first = self.config.action_offset
+        return [
+            Window(frames=tuple(range(steps + 1)), actions=tuple(range(first, first + steps)))
+            for steps in self.config.horizons
+            if steps < steps_left
+        ]
+
+    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
+        windows = self.windows(robot, steps_left)
+        return windows[rng.integers(len(windows))]
+
+    def cost(self, robot: Robot, window: Window) -> float:
+        patches = math.prod(-(-side // PATCH) for side in Framing.of(robot, self.config).cells)
+        return float((1 + len(window.actions) // TIME_STRIDE) * patches + len(window.actions))
+
+    def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
+        return *Framing.of(robot, self.config).view, "bilinear_antialias"
+
+    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
+        return [FlipDims(self.config.flipped_dims)] if self.config.flipped_dims else []
+
+    def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
+        return [
+            Normalize.fit(statistics[robot.embodiment], self.config.scaling),
+            PadActions(robot.action_dim, self.action_width),
+            WhenAugmenting(Crop(0.95)),
+            ColorJitter(),
+            Compose(tuple(robot.cameras), Framing.of(robot, self.config)),
+            Tokenize(self.tokenizer, robot, self.config),
+        ]
+
+    def clip(self, sample: Sample) -> Clip:
+        """When serving, zeros stand for the frames and actions to come."""
+        config, robot, actions = self.config, self.robots[sample.embodiment], sample.actions
+        if actions is None:
+            actions = np.zeros((config.action_horizon, self.action_width), np.float32)
+        rows, columns = Framing.of(robot, config).cells
+        seen = sample.extras["latents"][:, :rows, :columns]
+        latents = np.pad(seen, ((0, 1 + len(actions) // TIME_STRIDE - len(seen)), (0, 0), (0, 0), (0, 0)))
+        state = sample.state if config.use_state else None
+        if state is not None:
+            actions = np.concatenate([pad_columns(state[:1], self.action_width), actions])
+        return Clip(latents, actions, state is not None, robot.action_dim, self.domain(robot.embodiment), robot.fps)
+
+    def collate(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Cosmos3Batch:
+        config, clips, rngs = self.config, list(map(self.clip, samples)), [draw.rng("flow") for draw in draws]
+        noises = [
+            (rng.standard_normal(clip.latents.shape, np.float32), rng.standard_normal(clip.actions.shape, np.float32))
+            for clip, rng in zip(clips, rngs, strict=True)
+        ]
+        texts, no_texts = ([sample.extras[key] for sample in samples] for key in ("tokens", "no_tokens"))
+        if samples[0].actions is None:
+            return pack(
+                clips, texts, no_texts if config.guidance_scale != 1 else None, noises, [1] * len(clips), config
+            )
+        drops = [draw.rng("caption").random() < config.caption_dropout for draw in draws]
+        texts = [empty if drop else text for text, empty, drop in zip(texts, no_texts, drops, strict=True)]
+        return pack(clips, texts, None, noises, [draw_level(rng, config) for rng in rngs], config)
