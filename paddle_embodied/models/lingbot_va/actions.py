@@ -1,0 +1,76 @@
+"""Between a robot's actions and LingBot-VA's channels."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from paddle_embodied.core.sample import Sample, Transform
+from paddle_embodied.core.statistics import Summary
+from paddle_embodied.transforms.vectors import Affine
+
+POSE = 7  # a position, then a quaternion (x, y, z, w)
+_CLIP = 1.5
+
+
+def _product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of quaternions, at unit length. A trip through matrices would lose the sign, which the model has learnt."""
+    (u, a), (v, b) = ((q[..., :3], q[..., 3:]) for q in (first, second))
+    product = np.concatenate([a * v + b * u + np.cross(u, v), a * b - (u * v).sum(-1, keepdims=True)], axis=-1)
+    return product / np.maximum(np.linalg.norm(product, axis=-1, keepdims=True), 1e-12)
+
+
+@dataclass(frozen=True)
+class RelativePoses(Transform):
+    """Poses relative to a clip's first action. When serving, the state at the episode's start stands in for that."""
+
+    starts: tuple[int, ...]
+
+    def _moved(self, actions: np.ndarray, origin: np.ndarray, sign: int) -> np.ndarray:
+        moved = actions.copy()
+        for start in self.starts:
+            position, rotation = slice(start, start + 3), slice(start + 3, start + POSE)
+            moved[:, position] += sign * origin[position]
+            moved[:, rotation] = _product(origin[rotation] * (sign, sign, sign, 1), actions[:, rotation])
+        return moved
+
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        actions = sample.actions
+        return sample if actions is None else sample.replace(actions=self._moved(actions, actions[0], -1))
+
+    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
+        return self._moved(actions, seen.extras["first_state"][0], 1)
+
+
+@dataclass(frozen=True)
+class ToChannels(Transform):
+    """Scales actions by their quantiles and puts each dimension in its channel. The extra `used` marks those.
+
+    No action leads to a clip's first frame, so it gets `leading` actions that are zero in the robot's units.
+    """
+
+    scale: Affine
+    channels: tuple[int, ...]
+    width: int
+    leading: int
+
+    @classmethod
+    def fit(cls, summary: Summary, poses: tuple[int, ...], channels: tuple[int, ...], width: int, leading: int) -> Self:
+        """Quaternions are left as they are."""
+        scale, kept = Affine.fit(summary, "q99"), np.zeros(len(channels), bool)
+        for start in poses:
+            kept[start + 3 : start + POSE] = True
+        centre, spread = np.where(kept, 0, scale.centre), np.where(kept, 1, scale.spread)
+        return cls(Affine(centre, spread, scale.flat & ~kept), channels, width, leading)
+
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        sample = sample.with_extras(used=np.isin(np.arange(self.width), self.channels).astype(np.float32))
+        if sample.actions is None:
+            return sample
+        actions = np.zeros((self.leading + len(sample.actions), self.width), np.float32)
+        scaled = self.scale.forward(np.pad(sample.actions, ((self.leading, 0), (0, 0))))
+        actions[:, self.channels] = scaled.clip(-_CLIP, _CLIP)
+        return sample.replace(actions=actions)
+
+    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
+        return self.scale.backward(actions[:, self.channels])
