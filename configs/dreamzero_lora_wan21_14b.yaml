@@ -1,0 +1,5 @@
+# DreamZero 14B on DROID, with adapters of rank 4. The state and action layers train in full.
+base: dreamzero_full_wan21_14b
+training:
+  use_lora: true
+  lr_base: 1e-4

@@ -1,0 +1,77 @@
+"""DreamZero's network: Wan's transformer, with tokens for actions and states beside those of the video."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT
+from paddle_embodied.core.family import ParallelPlan
+from paddle_embodied.core.sample import Sample
+from paddle_embodied.core.slots import Slots
+from paddle_embodied.models.dreamzero.config import DreamZeroConfig
+from paddle_embodied.models.dreamzero.processing import DreamZeroBatch, Observation
+from paddle_embodied.models.dreamzero.rollout import Rollout, imagine, observe
+from paddle_embodied.models.dreamzero.tokens import Tokens
+from paddle_embodied.nn.embodiment import ActionEncoder, CategoryMLP
+from paddle_embodied.nn.layers import squared_error
+from paddle_embodied.ops.arrays import to_tensor
+
+ROBOT_LAYERS = ("action_encoder", "state_encoder", "action_decoder")
+
+
+def _one_slot(x: Tensor) -> Slots:
+    """All embodiments share the same weights."""
+    return Slots([0], x.shape[0])
+
+
+class DreamZeroPolicy(nn.Layer):
+    plan = ParallelPlan(
+        units=("dit.blocks.*",),
+        recompute=("dit.blocks.*",),
+        float32=("dit.time", "dit.head", *ROBOT_LAYERS),
+        lora_targets=LORA_TARGETS,
+        lora_trained=ROBOT_LAYERS,
+    )
+    encoders: Any
+
+    def __init__(self, config: DreamZeroConfig, state_width: int, action_width: int) -> None:
+        super().__init__()
+        self.config, width, hidden = config, config.dit.width, config.hidden_width
+        std = max(0.02, (3 * width) ** -0.5)  # the published 0.02 would mute a narrow model
+        self.dit = WanDiT(config.dit)
+        self.action_encoder = ActionEncoder(1, action_width, width, std)
+        self.state_encoder = CategoryMLP(1, state_width, hidden, width, std)
+        self.action_decoder = CategoryMLP(1, width, hidden, action_width, std)
+
+    def velocity(
+        self, tokens: Tokens, context: Context, past: Sequence[KeyValues] | None = None
+    ) -> tuple[Any, Any, list[KeyValues]]:
+        """Of the noisy video and of the actions, which are None if there are none; then each layer's keys and values."""
+        time, video = self.dit.time(tokens.times), self.dit.patch_embedding(tokens.patches)
+        if tokens.actions is None:
+            return None, None, self.dit(video, time.modulation, context, tokens.layout, past, 0)[1]
+        slots = _one_slot(tokens.actions)
+        actions = self.action_encoder(tokens.actions, tokens.action_times, slots)
+        states = self.state_encoder(tokens.states, _one_slot(tokens.states))
+        x = paddle.concat([actions.astype(video.dtype), video, states.astype(video.dtype)])
+        noisy = slice(slots.tokens, slots.tokens + tokens.noisy)
+        x, key_values = self.dit(x, time.modulation, context, tokens.layout, past, noisy.stop)
+        of_video = self.dit.head(x[noisy], time.embedding, tokens.layout.groups[noisy])
+        return of_video, self.action_decoder(x[: noisy.start], slots), key_values
+
+    def forward(self, batch: DreamZeroBatch) -> dict[str, Tensor]:
+        video, actions, _ = self.velocity(batch.tokens, self.dit.context(batch.text, batch.text_layout, batch.clip))
+        return {
+            "dynamics": squared_error(video, batch.video_target, batch.video_weights),
+            "action": squared_error(actions, batch.action_target, batch.action_weights),
+        }
+
+    def predict(self, batch: Observation, memory: Rollout | None = None) -> tuple[Tensor, Rollout]:
+        rollout = observe(self, batch, memory, self.encoders.features)
+        return to_tensor(rollout.sample(batch.video_noise, batch.action_noise, batch.state)[1][None]), rollout
+
+    def imagine(self, batch: DreamZeroBatch, sample: Sample) -> list[np.ndarray]:
+        return [imagine(self, sample)]
