@@ -1,0 +1,4 @@
+# The authors' LIBERO set-up: two views, and actions that are six moves and a gripper.
+base: fastwam
+model:
+  delta_action_dims: [0, 1, 2, 3, 4, 5]
