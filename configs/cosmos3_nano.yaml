@@ -3,7 +3,6 @@ base: cosmos3
 model:
   scaling: identity
   flipped_dims: [7]
-  action_offset: 1
   view_description: >-
     The top row is from the wrist-mounted camera. The bottom row contains two horizontally concatenated third-person
     perspective views of the scene from opposite sides, with the robot visible.

@@ -47,7 +47,6 @@ def tiny() -> torch.nn.Module:
         num_embodiment_domains=6,
         fps=10.0,
         num_inference_steps=5,
-        video_loss_weight=1.0,
         **lerobot_features(["observation.images.a"], (64, 64), 7, 7),
     )
     return reference.Cosmos3NanoPolicy(config)

@@ -100,6 +100,13 @@ def test_sampled_actions_and_video_match_lerobot(reference, form, name, guidance
     assert_close(video, reference[f"{name} video {guidance}"])
 
 
+def test_a_preview_is_sampled_from_the_first_frame_alone(reference):
+    family, policy, encode = loaded(reference)
+    with paddle.no_grad():
+        [video] = policy.imagine(reference_batch(family, encode, ["short"], True), None)
+    assert_close(video, reference["short video 1.0"])
+
+
 def test_samples_that_share_a_caption_do_not_see_each_other(reference):
     family, policy, encode = loaded(reference)
     once, twice = (reference_batch(family, encode, ["long"] * count, True) for count in (1, 2))
@@ -142,15 +149,22 @@ def test_the_droid_recipe_frames_and_describes_a_clip_as_published():
     )
 
 
-def test_the_droid_recipe_reads_real_columns(real_data):
-    changes = ("model.tokenizer=builtin", "model.max_view_side=64", "data.cameras=null")
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_droid_recipe_reads_real_columns(real_data, offset):
+    changes = (
+        "model.tokenizer=builtin",
+        "model.max_view_side=64",
+        "data.cameras=null",
+        f"model.action_offset={offset}",
+    )
     data = open_run_data(api.load_config("cosmos3_nano", *changes, dataset_path=real_data / "droid_v30_h264"))
     episode = data.train.parts[0].survey.dataset.episode(data.train.place(100).episode)
     sample, invert = Pipeline(data.family, data.statistics).apply(data.train.load(100, Draw(0, 0)), None)
-    assert_close(sample.actions[:, :7], episode.actions[101:133, :7])
-    assert_close(sample.actions[:, 7], 1 - episode.actions[101:133, 7])
+    actions = episode.actions[100 + offset :][:32]
+    assert_close(sample.actions[:, :7], actions[:, :7])
+    assert_close(sample.actions[:, 7], 1 - actions[:, 7])
     assert_close(sample.state[0], [*episode.states[100, :7], 1 - episode.states[100, 7]])
-    assert_close(invert(sample.actions), episode.actions[101:133])
+    assert_close(invert(sample.actions), actions)
 
 
 @pytest.mark.parametrize("name", ["waver", "uniform", "logitnormal"])

@@ -43,7 +43,7 @@ class Cosmos3Config(ModelConfig):
     caption_dropout: float = setting(0.1, "Share of samples that train with an empty caption.", least=0, most=1)
     time_distribution: Literal["waver", "uniform", "logitnormal"] = setting("waver", "How noise levels are drawn.")
     training_shift: float = setting(5.0, "Bends the drawn levels towards noise.", least=1e-3)
-    video_loss_weight: float = setting(1.0, "Weight of the video term.", least=0)
+    video_loss_weight: float = setting(10.0, "Weight of the video term.", least=0)
     action_loss_weight: float = setting(10.0, "Weight of the action term.", least=0)
     # Sampling
     inference_steps: int = setting(30, "UniPC steps when sampling.", least=1)

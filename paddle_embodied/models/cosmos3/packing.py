@@ -110,12 +110,13 @@ class Flow:
     target: Any
     weights: Any  # 0 on conditions and padding. The loss is a mean over a sample's cells, conditions included
     free: Any  # 1 where the sampler moves a value
+    start: Any  # where the sampler starts: the conditions, and pure noise
 
     @classmethod
     def of(cls, parts: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray, float, float]]) -> Self:
         """Each part is a sample's data, noise, free cells, noise level and weight for a cell."""
         rows = [
-            (noised(data, noise, sigma * free), noise - data, weight * free, free)
+            (noised(data, noise, sigma * free), noise - data, weight * free, free, np.where(free, noise, data))
             for data, noise, free, sigma, weight in parts
         ]
         return cls(*(np.concatenate(column, dtype=np.float32) for column in zip(*rows, strict=True)))

@@ -12,13 +12,15 @@ from paddle import Tensor, nn
 
 from paddle_embodied.backbones.qwen3 import Qwen3Layer
 from paddle_embodied.core.family import ParallelPlan
+from paddle_embodied.core.sample import Sample
 from paddle_embodied.models.cosmos3.config import Cosmos3Config
 from paddle_embodied.models.cosmos3.family import ACTION_LAYERS
-from paddle_embodied.models.cosmos3.packing import PATCH, TIME_WIDTH, Captions, Cosmos3Batch, time_features
+from paddle_embodied.models.cosmos3.packing import PATCH, TIME_WIDTH, Captions, Cosmos3Batch, from_tokens, time_features
 from paddle_embodied.nn.embodiment import DomainLinear
 from paddle_embodied.nn.flow import TRAIN_STEPS
 from paddle_embodied.nn.layers import MLP, Embedding, Linear, RMSNorm, freeze, normal_parameter, squared_error
 from paddle_embodied.nn.unipc import UniPC, noise_levels
+from paddle_embodied.ops.arrays import to_array
 
 _BLOCKS = ("text.*", "generator.*")
 Context = tuple[Captions, list[tuple[Tensor, Tensor]]]  # with each layer's keys and values of the text
@@ -91,11 +93,11 @@ class Cosmos3Policy(nn.Layer):
         }
 
     def denoise(self, batch: Cosmos3Batch) -> tuple[Tensor, Tensor]:
-        """Video tokens and action rows, from a batch of pure noise around its conditions."""
+        """Video tokens and action rows, sampled from the first latent frame, the state and the caption."""
         config, flows = self.config, (batch.video, batch.actions)
         contexts = [self.read_text(captions) for captions in (batch.captions, batch.no_captions) if captions]
         solvers = [UniPC(noise_levels(config.inference_steps, config.sampling_shift)) for _ in flows]
-        video, actions = batch.video.noisy, batch.actions.noisy
+        video, actions = batch.video.start, batch.actions.start
         for step in solvers[0].times:
             time = paddle.to_tensor(time_features(np.full(len(batch.latent_shapes), step / TRAIN_STEPS)))
             given, *without = (self.velocity(video, actions, time, context, batch) for context in contexts)
@@ -107,6 +109,9 @@ class Cosmos3Policy(nn.Layer):
                 for solver, velocity, flow, x in zip(solvers, guided, flows, (video, actions), strict=True)
             )
         return video, actions
+
+    def imagine(self, batch: Cosmos3Batch, sample: Sample) -> list[np.ndarray]:
+        return [np.array(from_tokens(to_array(self.denoise(batch)[0]), batch.latent_shapes[0]), order="C")]
 
     def predict(self, batch: Cosmos3Batch, memory: Any = None) -> tuple[Tensor, None]:
         rows = self.denoise(batch)[1]
