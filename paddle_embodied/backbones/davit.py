@@ -14,34 +14,35 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.dropout import dropped_path
 from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, constant_parameter, normal_parameter
 from paddle_embodied.nn.positions import Angles
+from paddle_embodied.ops import grids
 
 _EPSILON = 1e-5
 _FRAME_POSITIONS = 100
 
 
-class Convolution(nn.Layer):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> None:
+class Depthwise(nn.Layer):
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.options = {"stride": stride, "padding": kernel // 2, "groups": groups, "data_format": "NHWC"}
-        reach = inputs // groups
-        self.weight = normal_parameter(self, [outputs, reach, kernel, kernel], (3 * reach * kernel**2) ** -0.5)
-        self.bias = constant_parameter(self, [outputs], 0.0)
+        self.weight = normal_parameter(self, [width, 1, 3, 3], 27**-0.5)
+        self.bias = constant_parameter(self, [width], 0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.conv2d(x.astype(self.weight.dtype), self.weight, self.bias, **self.options)
+        return grids.depthwise(x, self.weight, self.bias)
 
 
 class Downsampling(nn.Layer):
-    """Opens a stage. The first one reads pixels, so its norm comes after the convolution."""
+    """The strided convolution that opens a stage. The first one reads pixels, so its norm comes after it."""
 
     def __init__(self, inputs: int, outputs: int, is_first: bool) -> None:
         super().__init__()
         self.is_first = is_first
-        self.conv = Convolution(inputs, outputs, 7, 4) if is_first else Convolution(inputs, outputs, 3, 2)
+        self.kernel, self.stride = (7, 4) if is_first else (3, 2)
+        self.conv = Linear(inputs * self.kernel**2, outputs, stored_as=(outputs, inputs, self.kernel, self.kernel))
         self.norm = LayerNorm(outputs if is_first else inputs, _EPSILON)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.conv(x)) if self.is_first else self.conv(self.norm(x))
+        x = self.conv(grids.unfold(x if self.is_first else self.norm(x), self.kernel, self.stride))
+        return self.norm(x) if self.is_first else x
 
 
 class Windows(NamedTuple):
@@ -112,7 +113,7 @@ class Block(nn.Layer):
     def __init__(self, attention: nn.Layer, width: int, drop_path: float) -> None:
         super().__init__()
         self.drop_path = drop_path
-        self.conv1, self.conv2 = (Convolution(width, width, 3, groups=width) for _ in range(2))
+        self.conv1, self.conv2 = (Depthwise(width) for _ in range(2))
         self.norm1, self.norm2 = (LayerNorm(width, _EPSILON) for _ in range(2))
         self.attn = attention
         self.ffn = MLP(width, 4 * width, "gelu")
