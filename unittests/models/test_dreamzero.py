@@ -24,7 +24,7 @@ CART = Robot("cart", {"left": (32, 32), "right": (32, 32)}, 0, 2, 10.0)
 
 
 def tiny(*settings, robots=(ARM,)):
-    return DreamZero(load_config("dreamzero_tiny", settings).model, robots)
+    return DreamZero(load_config("dreamzero_tiny", *settings).model, robots)
 
 
 def prepared(family, robot, blocks):

@@ -49,7 +49,7 @@ class DreamZeroPolicy(nn.Layer):
     def velocity(
         self, tokens: Tokens, context: Context, past: Sequence[KeyValues] | None = None
     ) -> tuple[Any, Any, list[KeyValues]]:
-        """Of the noisy video and of the actions, which are None if there are none; then each layer's keys and values."""
+        """Of the noisy video and of the actions (None in a clean pass), then each layer's keys and values."""
         time, video = self.dit.time(tokens.times), self.dit.patch_embedding(tokens.patches)
         if tokens.actions is None:
             return None, None, self.dit(video, time.modulation, context, tokens.layout, past, 0)[1]
