@@ -1,0 +1,15 @@
+# GR00T N1.6 at its published size. Start from its weights with --pretrained-checkpoint nvidia/GR00T-N1.6-3B.
+model:
+  model_type: groot_n1_6
+  tokenizer: Qwen/Qwen3-1.7B
+  embodiment: {horizon: 16}
+training:
+  train_iters: 10000
+  per_device_batch_size: 16
+  lr_base: 1.0e-4
+  lr_decay_style: cosine
+  lr_warmup_iters: 500
+  adam_beta2: 0.999
+  weight_decay: 1.0e-5
+  save_interval: 1000
+  dtype: bfloat16

@@ -1,0 +1,110 @@
+"""The settings that both versions have. The defaults are those of N1.6."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paddle_embodied.backbones.sizes import Qwen3Size
+from paddle_embodied.core.config import ModelConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.settings import setting
+
+PUBLISHED_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class HeadSize:
+    layers: int = setting(32, "Blocks. In turn they read the text, themselves, the images and themselves.", least=3)
+    heads: int = setting(32, "Attention heads.", least=1)
+    head_size: int = setting(48, "Width of a head.", least=1)
+    hidden: int = setting(1024, "Width inside the state encoder and the action decoder.", least=1)
+    slots: int = setting(PUBLISHED_SLOTS, "Embodiments that have encoders and a decoder of their own.", least=1)
+    positions: int = setting(1024, "Rows of the table of action positions.", least=1)
+    context_layers: int = setting(0, "Self-attention blocks over the backbone's features.", least=0)
+    context_heads: int = setting(32, "Their attention heads.", least=1)
+    dropout: float = setting(0.2, "Dropout in the blocks that train.", least=0, most=0.99)
+
+    def __post_init__(self) -> None:
+        require(self.width % 2 == 0, "model.head.heads times model.head.head_size must be even.")
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class EmbodimentConfig:
+    """How one robot meets the model. Groups are those of the dataset's `meta/modality.json`."""
+
+    tag: str | None = setting(None, "Its name in NVIDIA's checkpoints, which picks the slot and shipped statistics.")
+    slot: int | None = setting(None, "Its encoders and decoder. Unset: the tag's, or a free one.", least=0)
+    horizon: int | None = setting(None, "Actions learnt and returned. Unset: model.action_horizon.", least=1)
+    state_columns: dict[str, tuple[int, int]] = setting({}, "Names state groups, as name: [start, end].")
+    action_columns: dict[str, tuple[int, int]] = setting({}, "Names action groups, likewise.")
+    state_groups: tuple[str, ...] | None = setting(None, "State groups to use, in order. Unset: every column.")
+    action_groups: tuple[str, ...] | None = setting(None, "Action groups to learn, in order. Unset: every column.")
+    relative: tuple[str, ...] = setting((), "Action groups learnt as offsets from the state.")
+    relative_poses: tuple[str, ...] = setting((), "Action groups (x, y, z, 6-D rotation) learnt in the hand's frame.")
+    relative_to: dict[str, str] = setting({}, "The state group of a relative action group, if it has another name.")
+    mean_std_state: tuple[str, ...] = setting((), "State groups scaled by mean and deviation.")
+    mean_std_action: tuple[str, ...] = setting((), "Action groups scaled by mean and deviation.")
+    sin_cos_state: tuple[str, ...] = setting((), "State groups given as sines and cosines, which doubles their width.")
+
+
+@dataclass(frozen=True)
+class GrootConfig(ModelConfig):
+    language: Qwen3Size = setting(Qwen3Size(layers=16), "The layers of the language model that are kept.")
+    vocab_size: int = setting(151_680, "Rows of the token embedding.", least=1)
+    head: HeadSize = setting(HeadSize(), "The action head.")
+    action_horizon: int = setting(50, "Action tokens. Those beyond a robot's horizon are padding.", least=1)
+    max_state_dim: int = setting(128, "States are padded to this width. 0: the widest robot's.", least=0)
+    max_action_dim: int = setting(128, "Actions are padded to this width. 0: the widest robot's.", least=0)
+    inference_steps: int = setting(4, "Euler steps when sampling.", least=1)
+    # Robots
+    embodiment: EmbodimentConfig = setting(EmbodimentConfig(), "For every robot that `embodiments` does not name.")
+    embodiments: dict[str, EmbodimentConfig] = setting({}, "By the robot's name, which is `data.embodiment`.")
+    scaling: Literal["min_max", "q99"] = setting("min_max", "The range that is brought to -1..1.")
+    use_shipped_statistics: bool = setting(True, "Use a pretrained checkpoint's statistics for a tag that it knows.")
+    mask_past_end: bool = setting(False, "Leave steps after an episode's end out of the loss; else the last repeats.")
+    # Images and text
+    image_edge: int = setting(256, "The short side of every view, in pixels.", least=1, most=2048)
+    crop_fraction: float = setting(
+        0.95, "Share of each side kept: anywhere in training, else centred.", least=0.1, most=1
+    )
+    pad_to_square: bool = setting(False, "Give each view black borders first.")
+    color_jitter: tuple[float, float, float, float] = setting(
+        (0.3, 0.4, 0.5, 0.08), "Largest changes of brightness, contrast, saturation and hue in training."
+    )
+    formalize_language: bool = setting(True, "Lower the instruction's case and drop its punctuation.")
+    default_instruction: str = setting("", "Stands in for an empty instruction.")
+    # Regularising the state
+    state_dropout: float = setting(0.0, "Chance that a training sample's state is zeroed.", least=0, most=1)
+    state_token_dropout: float = setting(0.0, "Chance that its encoded state is hidden.", least=0, most=1)
+    state_noise: float = setting(0.0, "Deviation of noise added to its encoded state.", least=0)
+    # What trains
+    tune_visual: bool = setting(False, "Train the vision tower and its connector.")
+    tune_llm: bool = setting(False, "Train the whole language model.")
+    tune_top_llm_layers: int = setting(4, "Train this many of its last layers in any case.", least=0)
+    tune_projector: bool = setting(True, "Train the state and action encoders and the action decoder.")
+    tune_diffusion_model: bool = setting(True, "Train the head's transformer.")
+    tune_vlln: bool = setting(True, "Train the norm and the blocks over the backbone's features.")
+
+    def __post_init__(self) -> None:
+        head, language = self.head, self.language
+        require(
+            self.action_horizon <= head.positions,
+            f"model.action_horizon {self.action_horizon} is more than model.head.positions {head.positions}.",
+        )
+        require(
+            not head.context_layers or language.width % head.context_heads == 0,
+            f"model.language.width {language.width} must divide by model.head.context_heads {head.context_heads}.",
+        )
+        require(
+            self.tune_top_llm_layers <= language.layers,
+            f"model.tune_top_llm_layers {self.tune_top_llm_layers} is more than the {language.layers} layers.",
+        )
+        require(all(0 <= amount <= 1 for amount in self.color_jitter), "model.color_jitter must be between 0 and 1.")
+
+
+def with_default(name: str, default: Any) -> Any:
+    """The setting `name` with its help and its range, for a version whose default differs."""
+    return setting(default, **GrootConfig.__dataclass_fields__[name].metadata)

@@ -1,0 +1,155 @@
+"""GR00T as the trainer and the server see it. A version adds its vision tower, its prompt and its tensor names."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from paddle_embodied.backbones.patch_grids import Splice
+from paddle_embodied.backbones.qwen3_layout import rotary_angles
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.family import Family
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
+from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.models._groot import processing
+from paddle_embodied.models._groot.config import GrootConfig
+from paddle_embodied.models._groot.embodiments import Embodiment, resolve
+from paddle_embodied.models._groot.processing import GrootBatch, HeadLayout, StateDraws, Time
+from paddle_embodied.models._groot.shipped import read_statistics
+from paddle_embodied.transforms.images import ColorJitter, to_signed
+
+Config = TypeVar("Config", bound=GrootConfig)
+
+
+class Groot(Family[Config]):
+    published_slots: ClassVar[Mapping[str, int]]  # by embodiment tag
+
+    @property
+    @abc.abstractmethod
+    def token_side(self) -> int:
+        """Pixels along the side of an image token."""
+
+    @abc.abstractmethod
+    def template(self, instruction: str, views: Sequence[int]) -> Sequence[str | list[int]]:
+        """The prompt, as runs of text and of token ids. `views` holds each view's number of tokens."""
+
+    @abc.abstractmethod
+    def last_resize(self, frame: np.ndarray, height: int, width: int) -> np.ndarray:
+        """Brings uint8 [H, W, 3] to whole tokens, as the backbone's own processor does."""
+
+    @abc.abstractmethod
+    def tower_input(self, images: Sequence[np.ndarray]) -> Any: ...
+
+    def positions(self, sample: Sample) -> np.ndarray:
+        """Where each token of a prompt stands, for the rotary angles."""
+        return np.arange(len(sample.extras["tokens"]))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @functools.cached_property
+    def embodiments(self) -> dict[str, Embodiment]:
+        return resolve(self.robots, self.config, self.published_slots)
+
+    @property
+    def state_width(self) -> int:
+        return self.config.max_state_dim or max(1, *(robot.state_width for robot in self.embodiments.values()))
+
+    @property
+    def action_width(self) -> int:
+        return self.config.max_action_dim or max(robot.action_width for robot in self.embodiments.values())
+
+    @property
+    def reshaped_tensors(self) -> tuple[str, ...]:
+        """Those that cannot have their published shape, and so may start fresh."""
+        published, tensors = type(self.config)(), []
+        if self.state_width != published.max_state_dim:
+            tensors += [r"action_head\.state_encoder\.layer1\.W"]
+        if self.action_width != published.max_action_dim:
+            tensors += [r"action_head\.action_encoder\.W1\.W", r"action_head\.action_decoder\.layer2\.[Wb]"]
+        return tuple(tensors)
+
+    def check(self) -> None:
+        for name, robot in self.embodiments.items():
+            require(self.robots[name].cameras, f"GR00T needs a camera, and '{name}' has none.")
+            widths = {"state": (robot.state_width, self.state_width), "action": (robot.action_width, self.action_width)}
+            for kind, (own, most) in widths.items():
+                require(
+                    own <= most,
+                    f"'{name}' has {own} {kind} dimensions and the model {most}. "
+                    f"Raise model.max_{kind}_dim, or choose fewer with model.embodiment.{kind}_groups.",
+                )
+
+    def shipped_statistics(self, pretrained: Path) -> Statistics:
+        if not self.config.use_shipped_statistics:
+            return {}
+        return read_statistics(pretrained if pretrained.is_dir() else pretrained.parent, self.embodiments.values())
+
+    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
+        return Window(actions=tuple(range(self.embodiments[robot.embodiment].horizon)))
+
+    def cost(self, robot: Robot, window: Window) -> float:
+        return sum(1 if self.config.pad_to_square else max(size) / min(size) for size in robot.cameras.values())
+
+    def resize(self, robot: Robot, camera: str) -> tuple[int, int, str] | None:
+        """Frames near the model's size are cached as they are, which takes no more room and rounds only once."""
+        size, edge = robot.cameras[camera], self.config.image_edge
+        if min(size) <= 2 * edge or self.config.pad_to_square:
+            return None
+        return *processing.with_short_side(size, edge), "area"
+
+    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
+        return self.embodiments[robot.embodiment].steps
+
+    def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
+        config, own = self.config, self.embodiments[robot.embodiment]
+        padded = config.action_horizon, self.action_width
+        return [
+            own.scale(statistics[robot.embodiment]),
+            processing.PadChunk((own.horizon, own.action_width), padded, self.state_width, config.mask_past_end),
+            processing.PrepareViews(config, self.token_side, self.last_resize),
+            *([ColorJitter(*config.color_jitter)] if any(config.color_jitter) else []),
+            processing.WritePrompt(self.tokenizer, self.template, config, self.token_side),
+        ]
+
+    def collate(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> GrootBatch:
+        rngs = [draw.rng("flow") for draw in draws]
+        shape = (self.config.action_horizon, self.action_width)
+        noise = np.stack([rng.standard_normal(shape, np.float32) for rng in rngs])
+        time = np.array([0.999 * (1 - rng.beta(1.5, 1)) for rng in rngs], np.float32)
+        return dataclasses.replace(self.batch(samples, noise, time), state_draws=StateDraws.of(rngs, self.config))
+
+    def batch(self, samples: Sequence[Sample], noise: np.ndarray, time: np.ndarray) -> GrootBatch:
+        """Time runs from noise at 0 to data at 1."""
+        robots = [self.embodiments[sample.embodiment] for sample in samples]
+        prompts = [sample.extras["tokens"] for sample in samples]
+        tokens, is_training = np.concatenate(prompts), samples[0].actions is not None
+        read = np.array([sample.action_valid for sample in samples]) if is_training else np.ones(noise.shape[:2], bool)
+        batch = GrootBatch(
+            images=self.tower_input([to_signed(view[0]) for sample in samples for view in sample.images.values()]),
+            splice=Splice.of(tokens, tokens == processing.IMAGE),
+            angles=rotary_angles(np.concatenate([self.positions(sample) for sample in samples]), self.config.language),
+            causal_ranges=Ranges.blocks([len(prompt) for prompt in prompts], causal=True),
+            head=HeadLayout.of([ids == processing.IMAGE for ids in prompts], [robot.slot for robot in robots], read),
+            state=np.concatenate([np.asarray(sample.state, np.float32) for sample in samples]),
+            noisy=noise.reshape(-1, self.action_width),
+        )
+        if not is_training:
+            return batch
+        velocity = np.array([sample.actions for sample in samples]) - noise
+        real = np.arange(self.action_width) < np.array([[robot.action_width] for robot in robots])
+        weights = real[batch.head.read_owners].astype(np.float32)
+        return dataclasses.replace(
+            batch,
+            noisy=(noise + time[:, None, None] * velocity).reshape(-1, self.action_width),
+            time=Time.of((time * processing.TIME_BUCKETS).astype(np.int64), self.config.head.width),
+            target=velocity[read],
+            weights=weights,
+            counts={"action": float(weights.sum())},
+        )

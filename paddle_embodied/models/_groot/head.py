@@ -1,0 +1,180 @@
+"""GR00T's action head: a transformer over the state and the noisy actions that reads text and images in turn."""
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_embodied import ops
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.models._groot.config import GrootConfig
+from paddle_embodied.models._groot.processing import TIME_WIDTH, HeadLayout, StateDraws, Time
+from paddle_embodied.nn.embodiment import ActionEncoder, CategoryMLP
+from paddle_embodied.nn.layers import (
+    MLP,
+    Embedding,
+    LayerNorm,
+    Linear,
+    freeze,
+    join_heads,
+    normal_parameter,
+    split_heads,
+)
+from paddle_embodied.nn.naming import Renames
+
+_EPSILON = 1e-5
+
+HEAD_RENAMES: Renames = [
+    (r"^action_head\.context_blocks", "action_head.vl_self_attention.transformer_blocks"),
+    (r"^action_head\.blocks\.(\d+)\.modulation", r"action_head.blocks.\1.norm1.linear"),
+    (r"^action_head\.blocks", "action_head.model.transformer_blocks"),
+    (r"^action_head\.time\.fc", "action_head.model.timestep_encoder.timestep_embedder.linear_"),
+    (r"^action_head\.proj_out", "action_head.model.proj_out"),
+    (r"\.attn1\.to_out", ".attn1.to_out.0"),
+    (r"\.ff\.fc1", ".ff.net.0.proj"),
+    (r"\.ff\.fc2", ".ff.net.2"),
+]
+
+
+def _dropped(x: Tensor, chance: float, layer: nn.Layer) -> Tensor:
+    return nn.functional.dropout(x, chance) if chance and layer.training else x
+
+
+class Attention(nn.Layer):
+    def __init__(self, width: int, source_width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.head_size = width // heads
+        self.dropout = 1 - (1 - dropout) ** 2  # the reference drops twice in a row, which is the same draw
+        self.to_q, self.to_out = Linear(width, width), Linear(width, width)
+        self.to_k, self.to_v = Linear(source_width, width), Linear(source_width, width)
+
+    def forward(self, x: Tensor, source: Tensor, ranges: Ranges, kept: list[Tensor] | None = None) -> Tensor:
+        """`kept` holds the keys and values of a source that stays the same from call to call."""
+        seen = kept or [split_heads(project(source), self.head_size) for project in (self.to_k, self.to_v)]
+        if kept is not None:
+            kept[:] = seen
+        mixed = ops.attention(split_heads(self.to_q(x), self.head_size), seen[0], seen[1], ranges)
+        return _dropped(self.to_out(join_heads(mixed)), self.dropout, self)
+
+
+class FeedForward(MLP):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__(width, 4 * width, "gelu_tanh")
+        self.dropout = dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = _dropped(ops.activation(self.fc1(x), self.activation), self.dropout, self)
+        return _dropped(self.fc2(hidden), self.dropout, self)
+
+
+class ContextBlock(nn.Layer):
+    """Lets every token of a prompt see the whole prompt, which the causal backbone does not."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.norm1, self.norm3 = LayerNorm(width, _EPSILON), LayerNorm(width, _EPSILON)
+        self.attn1 = Attention(width, width, heads, dropout)
+        self.ff = FeedForward(width, dropout)
+
+    def forward(self, x: Tensor, ranges: Ranges) -> Tensor:
+        normed = self.norm1(x)
+        x = x + self.attn1(normed, normed, ranges)
+        return x + self.ff(self.norm3(x))
+
+
+class Block(nn.Layer):
+    """It has one attention: over `source`, or without one over its own tokens."""
+
+    def __init__(self, width: int, source_width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.modulation = Linear(width, 2 * width)
+        self.attn1 = Attention(width, source_width, heads, dropout)
+        self.ff = FeedForward(width, dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        owners: Tensor,
+        ranges: Ranges,
+        source: Tensor | None = None,
+        kept: list[Tensor] | None = None,
+    ) -> Tensor:
+        scale, shift = paddle.split(self.modulation(time), 2, axis=-1)
+        normed = ops.layer_norm(x, scale, shift, owners, epsilon=_EPSILON, plus_one=True)
+        x = x + self.attn1(normed, normed if source is None else source, ranges, kept)
+        return x + self.ff(ops.layer_norm(x, epsilon=_EPSILON))
+
+
+class ActionHead(nn.Layer):
+    """A hidden state token is zero, or with `learns_mask` a learned vector."""
+
+    def __init__(self, config: GrootConfig, state_width: int, action_width: int, learns_mask: bool) -> None:
+        super().__init__()
+        size, features = config.head, config.language.width
+        width, hidden = size.width, size.hidden
+        # Near the reference's 0.02 at the published size. A small head would barely pass a signal with that.
+        std = width**-0.5
+        self.vlln = LayerNorm(features, _EPSILON)
+        self.context_blocks = nn.LayerList(
+            ContextBlock(features, size.context_heads, size.dropout * config.tune_vlln)
+            for _ in range(size.context_layers)
+        )
+        self.state_encoder = CategoryMLP(size.slots, state_width, hidden, width, std)
+        self.mask_token = normal_parameter(self, [1, 1, width], 0.02) if learns_mask else None
+        self.action_encoder = ActionEncoder(size.slots, action_width, width, std)
+        self.position_embedding = Embedding(size.positions, width, std)
+        self.time = MLP(TIME_WIDTH, width, "silu", width)
+        self.blocks = nn.LayerList(
+            Block(width, width if index % 2 else features, size.heads, size.dropout * config.tune_diffusion_model)
+            for index in range(size.layers)
+        )
+        self.proj_out_1, self.proj_out_2 = Linear(width, 2 * width), Linear(width, hidden)
+        self.action_decoder = CategoryMLP(size.slots, hidden, hidden, action_width, std)
+
+        if not config.tune_vlln:
+            freeze(self.vlln, self.context_blocks)
+        if not config.tune_diffusion_model:
+            freeze(self.time, self.blocks, self.proj_out_1, self.proj_out_2)
+        if not config.tune_projector:
+            freeze(self.state_encoder, self.action_encoder, self.position_embedding, self.action_decoder)
+            if self.mask_token is not None:
+                self.mask_token.stop_gradient = True
+
+    def sources(self, features: Tensor, layout: HeadLayout) -> tuple[Tensor, Tensor]:
+        """The text tokens and the image tokens. Apart, each block projects only those that it reads."""
+        x = self.vlln(features)
+        for block in self.context_blocks:
+            x = block(x, layout.prompt_ranges)
+        return paddle.gather(x, layout.text_rows), paddle.gather(x, layout.image_rows)
+
+    def state_tokens(self, state: Tensor, draws: StateDraws, layout: HeadLayout) -> Tensor:
+        draws = draws if self.training else StateDraws()
+        x = self.state_encoder(state if draws.kept is None else state * draws.kept, layout.state_slots)
+        if draws.token_kept is not None:
+            x = x * draws.token_kept
+            if self.mask_token is not None:
+                x = x + self.mask_token.sum(0) * (1 - draws.token_kept)
+        return x if draws.noise is None else x + draws.noise
+
+    def forward(
+        self,
+        noisy: Tensor,
+        time: Time,
+        states: Tensor,
+        sources: tuple[Tensor, Tensor],
+        layout: HeadLayout,
+        kept: list[list[Tensor]] | None = None,
+    ) -> Tensor:
+        """The velocity on `layout.read_rows`. When sampling, `kept` has a list a block, empty at first."""
+        actions = self.action_encoder(noisy, paddle.gather(time.for_actions, layout.action_owners), layout.action_slots)
+        actions = actions + self.position_embedding(layout.action_steps)
+        x = paddle.gather(paddle.concat([states.astype(actions.dtype), actions]), layout.order)
+        condition = ops.activation(self.time(time.for_blocks), "silu")
+        crossed = {0: (layout.text_ranges, sources[0]), 2: (layout.image_ranges, sources[1])}
+        for index, block in enumerate(self.blocks):
+            if index % 2:
+                x = block(x, condition, layout.owners, layout.own_ranges)
+            else:
+                x = block(x, condition, layout.owners, *crossed[index % 4], kept[index] if kept else None)
+        shift, scale = paddle.split(self.proj_out_1(condition), 2, axis=-1)  # the other way round from the blocks
+        x = ops.layer_norm(paddle.gather(x, layout.read_rows), scale, shift, layout.read_owners, plus_one=True)
+        return self.action_decoder(self.proj_out_2(x), layout.read_slots)

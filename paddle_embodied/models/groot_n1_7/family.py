@@ -1,0 +1,61 @@
+"""What sets GR00T N1.7 apart: Qwen3-VL's tower, three rotary axes, images before text, and no final norm."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from paddle_embodied.backbones.qwen3_layout import VisionInput, prompt_positions
+from paddle_embodied.core.registry import register_model
+from paddle_embodied.core.sample import Sample
+from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models._groot.embodiments import NEW_TAG
+from paddle_embodied.models._groot.family import Groot
+from paddle_embodied.models._groot.processing import IMAGE, token_grids
+from paddle_embodied.models.groot_n1_7.config import GrootN17Config
+from paddle_embodied.models.groot_n1_7.resizing import bicubic
+
+
+@register_model("groot_n1_7")
+class GrootN17(Groot[GrootN17Config]):
+    config_class = GrootN17Config
+    published_slots: ClassVar[Mapping[str, int]] = {
+        "simpler_env_google": 0,
+        "simpler_env_widowx": 1,
+        "libero_sim": 2,
+        NEW_TAG: 10,
+        "oxe_droid_relative_eef_relative_joint": 24,
+        "real_g1_relative_eef_relative_joints": 25,
+        "unitree_g1_full_body_with_waist_height_nav_cmd": 25,
+        **{f"real_r1_pro_sharpa_relative_eef{end}": 26 for end in ("", "_human", "_maxinsights", "_mecka")},
+        **{f"xdof_relative_eef_relative_joint{end}": 27 for end in ("", "_subtask")},
+    }
+
+    @property
+    def token_side(self) -> int:
+        return self.config.vision.token_side
+
+    def template(self, instruction: str, views: Sequence[int]) -> list[str | list[int]]:
+        pieces: list[str | list[int]] = ["<|im_start|>user\n"]
+        for tokens in views:
+            pieces += ["<|vision_start|>", [IMAGE] * tokens, "<|vision_end|>"]
+        return [*pieces, f"{instruction}<|im_end|>\n"]
+
+    def last_resize(self, frame: np.ndarray, height: int, width: int) -> np.ndarray:
+        return bicubic(frame, height, width)
+
+    def tower_input(self, images: Sequence[np.ndarray]) -> VisionInput:
+        return VisionInput.of(images, self.config.vision)
+
+    def positions(self, sample: Sample) -> np.ndarray:
+        return prompt_positions(sample.extras["tokens"] == IMAGE, token_grids(sample, self.token_side))
+
+    def build_policy(self) -> Any:
+        from paddle_embodied.models.groot_n1_7.policy import build
+
+        return build(self.config, self.state_width, self.action_width)
+
+    def weight_map(self, policy: Any) -> WeightMap:
+        from paddle_embodied.models.groot_n1_7.policy import weight_map
+
+        return weight_map(policy, self.config, self.reshaped_tensors)

@@ -1,0 +1,150 @@
+"""Slots, joint groups, shipped statistics and bad input, which both GR00T versions share."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from paddle_embodied.api.configs import load_config
+from paddle_embodied.api.datasets import open_run_data
+from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.sample import Draw, Robot, Sample
+from paddle_embodied.core.statistics import Summary
+from paddle_embodied.models.groot_n1_6 import GrootN16
+from paddle_embodied.transforms.pipeline import Pipeline
+from unittests.models import groot_cases as cases
+from unittests.named_values import normal, pixels
+from unittests.parity import assert_close
+
+SPEC = cases.ROBOTS["new_embodiment"]
+ARM = Robot("so100", SPEC["cameras"], 6, 6, 10.0, SPEC["state"], SPEC["action"])
+
+
+def family(*dotlist, robots=(ARM,), size="groot_n1_6_tiny"):
+    return GrootN16(load_config(size, *dotlist).model, robots)
+
+
+def own(*settings):
+    return [f"model.embodiment.{item}" for item in settings]
+
+
+def pipeline(family):
+    robot = family.embodiments["so100"]
+    widths = {"state": len(robot.state.columns), "action": robot.action_width}
+    return Pipeline(family, {"so100": {kind: Summary.of(normal(kind, 200, width)) for kind, width in widths.items()}})
+
+
+def test_slots_follow_tags_then_names():
+    def slots(*names, size="groot_n1_6"):
+        robots = [dataclasses.replace(ARM, embodiment=name) for name in names]
+        return {name: (robot.slot, robot.tag) for name, robot in family(robots=robots, size=size).embodiments.items()}
+
+    assert slots("zebra", "gr1", "ant") == {"gr1": (20, "gr1"), "ant": (10, "new_embodiment"), "zebra": (3, None)}
+    assert slots("zebra", "gr1", size="groot_n1_6_tiny") == {"gr1": (0, "gr1"), "zebra": (1, None)}
+    assert family(*own("tag=libero_panda"), size="groot_n1_6").embodiments["so100"].slot == 2
+
+
+def test_groups_are_chosen_ordered_and_encoded():
+    chosen = own("state_groups=arm,gripper", "sin_cos_state=arm", "mean_std_state=gripper", "action_groups=gripper,arm")
+    sample = Sample(**cases.raw_sample(1) | {"embodiment": "so100", "state": normal("far", 1, 6) + 9})
+    sample = sample.replace(actions=sample.actions / 4)
+    seen, invert = pipeline(family(*chosen, *own("horizon=4"))).apply(sample, None)
+    figures, arm = Summary.of(normal("state", 200, 6)), sample.state[0, 1:]
+    gripper = (sample.state[0, 0] - figures.mean[5]) / figures.std[5]
+    assert_close(seen.state[0], [*np.sin(arm), *np.cos(arm), gripper])
+    assert np.corrcoef(seen.actions[:4, 0], sample.actions[:, 5])[0, 1] > 0.9999
+    assert_close(invert(seen.actions), sample.actions)
+
+
+def test_only_the_chosen_action_groups_come_back():
+    model = family(*own("action_groups=arm", "relative=arm", "state_groups=gripper", "horizon=4"))
+    sample = Sample(**cases.raw_sample(1))
+    (step,) = model.action_transforms(ARM)
+    seen = step.apply(sample, None)
+    assert_close(seen.actions, sample.actions[:, :5] - sample.state[:, 1:])
+    assert_close(step.invert(seen.actions, sample), sample.actions[:, :5])
+
+
+def test_relative_groups_of_a_real_dataset_have_a_range_for_each_step(real_data):
+    settings = own("relative=left_arm,right_arm", "action_groups=right_arm,left_arm,waist")
+    data = open_run_data(load_config("groot_n1_7_tiny", *settings, dataset_path=real_data / "gr1_sim_v20"))
+    (summaries,) = data.statistics.values()
+    spread = (summaries["action_by_step"].max - summaries["action_by_step"].min)[:, :14].mean(1)
+    assert spread[-1] > 1.2 * spread[0]
+    sample = data.train.load(40, Draw(0, 0))
+    seen, invert = Pipeline(data.family, data.statistics).apply(sample, None)
+    assert_close(invert(seen.actions)[:, :14], sample.actions[:, [*range(7), *range(22, 29)]])
+
+
+def test_one_random_crop_and_colour_serve_all_views():
+    view = pixels("view", 1, 60, 80, 3)
+    robot = dataclasses.replace(ARM, cameras={"a": (60, 80), "b": (60, 80)})
+    steps = pipeline(family(robots=[robot]))
+    sample = Sample({"a": view, "b": view}, normal("state", 1, 6), embodiment="so100")
+    first, second = (steps.apply(sample, np.random.default_rng(seed))[0].images for seed in (0, 1))
+    assert first["a"].shape == (1, 48, 64, 3)
+    assert (first["a"] == first["b"]).all()
+    assert (first["a"] != second["a"]).any()
+    squared = pipeline(family("model.pad_to_square=true", robots=[robot])).apply(sample, None)[0].images["a"]
+    assert squared.shape == (1, 48, 48, 3)
+    assert not squared[0, :3].any()
+    with pytest.raises(UserError, match="one side over 8 times"):
+        steps.apply(sample.replace(images={"a": pixels("strip", 1, 2, 900, 3)}), None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (own("relative=amr"), "Did you mean 'arm'"),
+        (own("relative=arm", "relative_to=arm=gripper"), "has 5 columns, and 'gripper' 1"),
+        (own("relative=arm", "relative_to=arm=elbow"), "Name one of these in relative_to"),
+        (own("relative_to=arm=arm"), "which is not relative"),
+        (own("relative=arm", "action_groups=gripper"), "among the groups in use"),
+        (own("relative_poses=arm"), "must have 9 columns"),
+        (own("state_groups=arm,arm"), "share a column"),
+        (own("action_columns.hand=4,9"), "of 6 columns"),
+        (own("horizon=9"), "model.action_horizon is 8"),
+        (own("slot=4"), "model.head.slots is 4"),
+        (["model.head.slots=32", *own("tag=libero")], "libero_panda"),
+        (["model.embodiments.so101.slot=1"], "Did you mean 'so100'"),
+        (["model.max_action_dim=5"], "Raise model.max_action_dim"),
+        (["model.max_state_dim=8", *own("sin_cos_state=arm")], "11 state dimensions"),
+        (["model.tune_top_llm_layers=3"], "more than the 2 layers"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        family(*settings)
+
+
+def test_robots_never_share_a_slot():
+    robots = [ARM, dataclasses.replace(ARM, embodiment="other")]
+    with pytest.raises(UserError, match="share slot 1"):
+        family(*own("slot=1"), robots=robots)
+    with pytest.raises(UserError, match=r"Raise model\.head\.slots"):
+        family("model.head.slots=1", robots=robots)
+
+
+def test_a_tokenizer_without_the_chat_markers_is_refused(tmp_path):
+    file = cases.write_tokenizer(tmp_path)
+    file.write_text(file.read_text().replace("im_start", "begin"))
+    with pytest.raises(UserError, match="Qwen3 tokenizer"):
+        pipeline(family(f"model.tokenizer={tmp_path}"))
+
+
+def test_shipped_statistics_need_the_checkpoints_settings(tmp_path):
+    cases.write_checkpoint_files(tmp_path, use_percentiles=True)
+    tagged = own("tag=new_embodiment")
+    with pytest.raises(UserError, match=r"(?s)relative: \['arm'\].*action_groups.*horizon: 4.*slot: 0.*scaling: q99"):
+        family(*tagged, *own("slot=1", "action_groups=gripper,arm")).shipped_statistics(tmp_path)
+    assert family(*tagged, "model.use_shipped_statistics=false").shipped_statistics(tmp_path) == {}
+    assert family().shipped_statistics(tmp_path) == {}
+    fitting = [*tagged, *own("relative=arm", "horizon=3"), "model.scaling=q99"]
+    assert family(*fitting).shipped_statistics(tmp_path)["so100"]["action_by_step"].max.shape == (3, 6)
+    wider = dataclasses.replace(ARM, state_dim=7, state_groups={"arm": (0, 5)})
+    with pytest.raises(UserError, match="have 6 columns, and the state of 'so100' has 7"):
+        family(*fitting, robots=[wider]).shipped_statistics(tmp_path)
+    (tmp_path / "statistics.json").write_text(json.dumps({"new_embodiment": {"state": 3}}))
+    with pytest.raises(UserError, match="GR00T's format"):
+        family(*fitting).shipped_statistics(tmp_path)
