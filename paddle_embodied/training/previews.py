@@ -1,0 +1,96 @@
+"""Predicted video beside the real clip, as an mp4 and in VisualDL. It is a hook of the trainer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import paddle
+
+from paddle_embodied.core.sample import Sample
+from paddle_embodied.core.trees import map_leaves
+from paddle_embodied.ops.arrays import to_array, to_tensors
+from paddle_embodied.training.trainer import Trainer
+
+STILLS = 6  # VisualDL plays no video, so it gets this many moments side by side
+
+
+class Imagines(Protocol):
+    """What a policy offers in order to be previewed."""
+
+    def imagine(self, batch: Any, sample: Sample) -> Sequence[Any]:
+        """Samples video from the start of a training clip, without looking at the rest of it.
+
+        `batch` is the training batch of that one sample, and `sample` is what `collate` was given. The result has
+        normalised latents [frames, rows, columns, channels], as a tensor or an array, for each of the clips that the
+        sample sent to the "vae" encoder, in their order. Later clips may be left out, and a clip may stop early.
+        """
+
+
+@dataclass(frozen=True)
+class Example:
+    batch: Any
+    sample: Sample
+    clips: Sequence[np.ndarray]  # what the "vae" encoder was given: [frames, H, W, 3], uint8 or in -1..1
+    fps: float
+
+
+@dataclass
+class Previews:
+    """After every `interval` steps and the last, shows the same examples."""
+
+    examples: Callable[[], Sequence[Example]]
+    folder: Path
+    interval: int
+    write_video: Callable[[Path, np.ndarray, float], None]
+    visualdl: Path | None
+
+    def __call__(self, trainer: Trainer) -> None:
+        if trainer.step % self.interval and trainer.step != trainer.config.train_iters:
+            return
+        if trainer.world.rank == 0:
+            for index, example in enumerate(self.examples()):
+                self._show(trainer.step, index, side_by_side(example.clips, _predicted(trainer, example)), example.fps)
+            trainer.engine.gatherer.release_all()
+        trainer.world.meet("the end of a preview")  # while they wait here, the other ranks lend their shards
+
+    def _show(self, step: int, index: int, video: np.ndarray, fps: float) -> None:
+        self.write_video(self.folder / f"step_{step}_{index}.mp4", video, fps)
+        if self.visualdl is not None:
+            from visualdl import LogWriter
+
+            real, predicted = np.split(video[np.linspace(0, len(video) - 1, min(STILLS, len(video)), dtype=int)], 2, 2)
+            strip = np.vstack([np.hstack(list(real)), np.hstack(list(predicted))])
+            # VisualDL reads one file of a folder, so each preview is added to the same one.
+            with LogWriter(str(self.visualdl), file_name="vdlrecords.previews.log") as writer:
+                writer.add_image(f"real_above_predicted/{index}", strip, step)
+
+
+@paddle.no_grad()
+def _predicted(trainer: Trainer, example: Example) -> list[np.ndarray]:
+    policy, config, mesh = trainer.policy, trainer.config, trainer.world.mesh(trainer.config.hsdp_shard_size)
+    batch = map_leaves(
+        lambda x: trainer.world.replicate(x, mesh) if isinstance(x, paddle.Tensor) else x, to_tensors(example.batch)
+    )
+    policy.eval()
+    with paddle.amp.auto_cast(config.dtype == "bfloat16" and paddle.get_device() != "cpu", dtype="bfloat16"):
+        imagined = to_tensors(list(policy.imagine(batch, example.sample)))
+    policy.train()
+    return [to_array(policy.encoders["vae"].decoder(latents.unsqueeze(0)))[0].copy() for latents in imagined]
+
+
+def side_by_side(real: Sequence[np.ndarray], predicted: Sequence[np.ndarray]) -> np.ndarray:
+    """A uint8 video with a row for each predicted clip: the real one on the left. It ends with the shortest."""
+    pairs = list(zip(real, predicted, strict=False))
+    frames = min(len(clip) for pair in pairs for clip in pair)
+    width = max(clip.shape[2] for pair in pairs for clip in pair)
+    rows = []
+    for pair in pairs:
+        height = max(clip.shape[1] for clip in pair)
+        row = np.zeros((frames, height, 2 * width, 3), np.uint8)
+        for left, clip in zip((0, width), pair, strict=True):
+            shown = clip[:frames] if clip.dtype == np.uint8 else np.rint((clip[:frames].clip(-1, 1) + 1) * 127.5)
+            row[:, : clip.shape[1], left : left + clip.shape[2]] = shown
+        rows.append(row)
+    return np.concatenate(rows, axis=1)
