@@ -113,7 +113,7 @@ class Cosmos3(Family[Cosmos3Config]):
 
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
         windows = self.windows(robot, steps_left)
-        return windows[rng.integers(len(windows))]
+        return windows[int(rng.integers(len(windows)))]
 
     def cost(self, robot: Robot, window: Window) -> float:
         patches = math.prod(-(-side // PATCH) for side in Framing.of(robot, self.config).cells)
