@@ -1,5 +1,6 @@
 """Predicted video beside the real clip, as an mp4 and in VisualDL. It is a hook of the trainer."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,8 +63,10 @@ class Previews:
 
             real, predicted = np.split(video[np.linspace(0, len(video) - 1, min(STILLS, len(video)), dtype=int)], 2, 2)
             strip = np.vstack([np.hstack(list(real)), np.hstack(list(predicted))])
-            # VisualDL reads one file of a folder, so each preview is added to the same one.
-            with LogWriter(str(self.visualdl), file_name="vdlrecords.previews.log") as writer:
+            # VisualDL reads one file of a folder, so each preview is added to the same one. It prints a note of that.
+            with contextlib.redirect_stdout(None):
+                writer = LogWriter(str(self.visualdl), file_name="vdlrecords.previews.log")
+            with writer:
                 writer.add_image(f"real_above_predicted/{index}", strip, step)
 
 

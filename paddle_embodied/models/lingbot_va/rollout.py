@@ -106,7 +106,7 @@ class Rollout:
         ):
             groups = np.arange(len(positions)) >= (0 if given is None else given.shape[0])
             angles = Angles.of(grid_radians(positions, config.dit.head_size))
-            tracks.append(Track(is_video, *to_tensors((groups.astype(np.int32), angles)), given))
+            tracks.append(Track(is_video, to_tensors(groups.astype(np.int32)), to_tensors(angles), given))
         return tracks
 
     def _denoise(
