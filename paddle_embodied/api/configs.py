@@ -3,8 +3,7 @@
 import importlib
 import os
 import pkgutil
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +11,16 @@ from paddle_embodied import models
 from paddle_embodied.core.config import RunConfig, TrainingConfig
 from paddle_embodied.core.config_files import merge, named_config, parse_dotlist, read_config_file
 from paddle_embodied.core.errors import UserError, require, unknown
+from paddle_embodied.core.extensions import import_extensions
 from paddle_embodied.core.family import Family
 from paddle_embodied.core.registry import MODELS, canonical
 from paddle_embodied.core.settings import build
 
 
-def import_extensions(names: Iterable[str]) -> None:
-    """Imports the user's modules, files or package folders, so that what they register becomes known."""
-    for name in names:
-        path = Path(name).resolve()
-        if path.exists():
-            sys.path += [] if str(path.parent) in sys.path else [str(path.parent)]
-            name = path.stem
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            raise UserError(f"Cannot import '{name}': {error}. Give a module's name, or a path.") from None
-
-
 def family_class(model_type: object) -> type[Family]:
     require(isinstance(model_type, str), "model.model_type must name a family, such as pi05.")
-    name, shipped = canonical(str(model_type)), [module.name for module in pkgutil.iter_modules(models.__path__)]
+    name = canonical(str(model_type))
+    shipped = [module.name for module in pkgutil.iter_modules(models.__path__) if not module.name.startswith("_")]
     if name not in MODELS and name in shipped:
         importlib.import_module(f"{models.__name__}.{name}")
     if name not in MODELS:

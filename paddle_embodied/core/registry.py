@@ -1,4 +1,4 @@
-"""Tables of the things that users can add: model families, trainers and dataset readers."""
+"""Tables of the things that users can add: model families, trainers, dataset readers and benchmarks."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -40,7 +40,9 @@ class Registry:
 MODELS = Registry("model type")
 TRAINERS = Registry("trainer type")
 READERS = Registry("dataset format")
+BENCHMARKS = Registry("benchmark")
 
 register_model = MODELS.register
 register_trainer = TRAINERS.register
 register_reader = READERS.register
+register_benchmark = BENCHMARKS.register

@@ -1,0 +1,1 @@
+"""Closed-loop and open-loop evaluation, and their reports. Nothing here imports Paddle."""

@@ -1,6 +1,7 @@
 """From raw observations to actions in robot units."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import paddle
 
 from paddle_embodied.core.errors import UserError, brief, require, unknown
 from paddle_embodied.core.family import Family
+from paddle_embodied.core.files import digest
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.transforms.pipeline import Pipeline
@@ -44,13 +46,23 @@ class PolicyRunner:
             | {"state_dim": robot.state_dim, "action_dim": robot.action_dim, "fps": robot.fps}
             for name, robot in self.family.robots.items()
         }
-        return {"model_type": self.family.config.model_type, "streams": self.family.streams, "robots": robots}
+        described = {"model_type": self.family.config.model_type, "streams": self.family.streams, "robots": robots}
+        return described | {"weights": self._fingerprint}
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        """Tells one set of weights from another, by the start of each tensor."""
+        return digest([item.flatten()[:64].numpy().tobytes() for item in self.policy.parameters()])
 
     def infer(self, observation: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """`images` maps each camera to uint8 RGB [H, W, 3], to [T, H, W, 3] ending with the present, or to None if it
         is absent. `state` is [D] and `prompt` is text. `embodiment` is needed if the policy knows several.
         """
-        sample, invert = self.pipeline.apply(self._sample(observation), None)
+        raw = self._sample(observation)
+        # To a streaming policy a single frame starts an episode, and some give poses relative to its first.
+        if self._memory is None or all(len(frames) == 1 for frames in raw.images.values()):
+            self._first_state = raw.state
+        sample, invert = self.pipeline.apply(raw.with_extras(first_state=self._first_state), None)
         batch = self.family.collate([sample], [Draw(self.seed, self._calls)])
         with paddle.no_grad():
             tensors = map_leaves(lambda x: paddle.to_tensor(x) if isinstance(x, np.ndarray) else x, batch)

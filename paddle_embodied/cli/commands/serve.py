@@ -1,0 +1,50 @@
+"""Serve a policy over WebSocket, in openpi's protocol."""
+
+import argparse
+import logging
+import os
+import signal
+
+from paddle_embodied.cli import console, settings
+from paddle_embodied.core.errors import require
+from paddle_embodied.serving.spawning import API_KEY_VARIABLE
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in. [127.0.0.1]")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one. [8000]")
+    parser.add_argument(
+        "--api-key", help=f"Clients must send it. Safer in {API_KEY_VARIABLE}, which `ps` does not show."
+    )
+    parser.add_argument("--keys", metavar="NAME_OR_FILE", help="Clients' keys: libero, droid, aloha or a YAML file.")
+    parser.add_argument("--seed", type=int, default=0, help="Of the sampling noise, until a client resets it. [0]")
+    parser.add_argument("--max-message-mb", type=float, default=64.0, metavar="MB", help="[64]")
+    settings.add_import_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require(arguments.seed >= 0 and arguments.max_message_mb > 0, "--seed and --max-message-mb must not be negative.")
+    console.import_paddle()
+    from paddle_embodied import api
+    from paddle_embodied.ops.machine import tune_allocator
+    from paddle_embodied.serving.keys import load_key_map
+    from paddle_embodied.serving.server import PolicyServer
+
+    tune_allocator()
+    settings.apply_imports(arguments)
+    logger, runner = logging.getLogger(__name__), api.load_policy(arguments.source, arguments.seed)
+    require(runner.family.robots, f"{arguments.source} is not a robot policy. Try `generate`.")
+    key = arguments.api_key or os.environ.get(API_KEY_VARIABLE)
+    server = PolicyServer(runner, arguments.host, arguments.port, key, max_message_mb=arguments.max_message_mb)
+    if arguments.keys:
+        cameras = {tuple(robot.cameras) for robot in runner.family.robots.values()}
+        require(len(cameras) == 1, "--keys needs a policy whose robots all have the same cameras.")
+        server.translate = keys = load_key_map(arguments.keys, cameras.pop())
+        logger.info("Cameras: " + ", ".join(f"{camera} from {key}" for camera, key in keys.images.items()))
+    if not key and arguments.host not in ("127.0.0.1", "localhost", "::1"):
+        logger.warning("Anyone who can reach this port can use the policy. Set --api-key.")
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))  # there is nothing to save, and clients may hold threads open
+    print(f"Serving {runner.family.config.model_type} at {server.url}", flush=True)
+    server.serve_forever()

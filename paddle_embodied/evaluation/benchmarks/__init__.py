@@ -1,0 +1,1 @@
+"""One module a simulator. Each names its adapter `Adapter`."""

@@ -1,0 +1,140 @@
+"""Runs a benchmark's episodes in child processes, so that one that crashes or sticks costs only itself."""
+
+import collections
+import concurrent.futures
+import contextlib
+import logging
+import multiprocessing
+import threading
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from paddle_embodied.core.errors import UserError, unknown
+from paddle_embodied.core.processes import die_with_parent
+from paddle_embodied.core.settings import setting
+from paddle_embodied.evaluation.benchmark import Benchmark
+from paddle_embodied.evaluation.catalog import choose_tasks, make_benchmark
+from paddle_embodied.evaluation.results import Results, Row
+from paddle_embodied.evaluation.rollout import Pilot, Protocol, play
+from paddle_embodied.serving.client import PolicyClient
+from paddle_embodied.serving.spawning import Endpoint
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much to run, and how. A rerun may change these."""
+
+    tasks: tuple[str, ...] = setting((), "Comma-separated. Unset: the benchmark's usual ones.")
+    episodes: int | None = setting(None, "For each task. Unset: the benchmark's usual number.", least=1)
+    videos: int = setting(2, "Episodes of each task to film.", least=0)
+    workers: int = setting(1, "Simulators at once.", least=1, most=64)
+    episode_timeout: float = setting(1800.0, "Seconds after which an episode counts as stuck.", least=0.1)
+
+
+def _failure(reason: str, detail: str) -> Row:
+    return {"success": False, "steps": 0, "failure": reason, "error": detail}
+
+
+def _simulate(pipe: Connection, world: Benchmark, protocol: Protocol, endpoint: Endpoint) -> None:
+    die_with_parent()
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            task, episode, video = pipe.recv()
+            try:
+                world.start(task, episode, protocol.seed)
+                with PolicyClient(*endpoint) as client:
+                    pipe.send(play(world, Pilot(client, protocol), task, episode, video))
+            except UserError as error:  # it would end every episode alike
+                pipe.send(str(error))
+            except Exception:
+                pipe.send(_failure("episode_error", traceback.format_exc(limit=-3)))
+    world.close()
+
+
+class _Simulator:
+    """A child process, started again after each failure."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.process: Any = None
+
+    def run(self, task: str, episode: int, video: Path | None, timeout: float) -> Row:
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(target=_simulate, args=(theirs, *self.arguments))
+            self.process.start()
+            theirs.close()
+        try:
+            self.pipe.send((task, episode, video))
+            outcome = (
+                self.pipe.recv() if self.pipe.poll(timeout) else _failure("episode_timeout", f"over {timeout:g} s")
+            )
+        except (EOFError, OSError):
+            self.process.join(5)
+            outcome = _failure("episode_crash", f"the simulator ended with status {self.process.exitcode}")
+        if isinstance(outcome, str):
+            raise UserError(outcome)
+        if "error" in outcome:
+            self.stop()
+        return outcome
+
+    def stop(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            process.kill()
+            process.join()
+
+
+def evaluate(endpoint: Endpoint, protocol: Protocol, effort: Effort, folder: Path) -> Results:
+    """Episodes that the folder already holds are skipped."""
+    world = make_benchmark(protocol.benchmark, protocol.options)
+    tasks = choose_tasks(world, effort.tasks)
+    for task in set(protocol.instructions) - set(world.tasks()):
+        raise unknown("task in --instructions:", task, world.tasks())
+    with PolicyClient(*endpoint) as client:
+        Pilot(client, protocol)
+        results = Results(folder, protocol, str(client.metadata.get("weights")))
+    done = results.keep_finished(tasks)
+    if world.run_own_evaluator(tasks, endpoint, results):
+        return results
+    wanted = [(task, episode) for task in tasks for episode in range(effort.episodes or world.episodes)]
+    _run_all([item for item in wanted if item not in done], (world, protocol, endpoint), effort, results)
+    return results
+
+
+def _run_all(episodes: Sequence[tuple[str, int]], arguments: tuple, effort: Effort, results: Results) -> None:
+    waiting, lock, ending = collections.deque(episodes), threading.Lock(), threading.Event()
+    simulators = [_Simulator(*arguments) for _ in range(effort.workers)]
+
+    def work(simulator: _Simulator) -> None:
+        while not ending.is_set():
+            with lock:
+                if not waiting:
+                    return
+                task, episode = waiting.popleft()
+            video = results.video(task, episode) if episode < effort.videos else None
+            outcome = simulator.run(task, episode, video, effort.episode_timeout)
+            with lock:
+                if ending.is_set():
+                    return
+                if "error" in outcome:
+                    logging.getLogger(__name__).warning(f"{task}, episode {episode}: {outcome['error'].strip()}")
+                results.add(task, episode, outcome)
+                progress.update()
+
+    pool = concurrent.futures.ThreadPoolExecutor(effort.workers)
+    with tqdm(total=len(episodes), unit="episode", disable=None) as progress, pool:
+        try:
+            for future in concurrent.futures.as_completed([pool.submit(work, simulator) for simulator in simulators]):
+                future.result()
+        finally:
+            ending.set()
+            for simulator in simulators:
+                simulator.stop()

@@ -1,0 +1,60 @@
+"""Compares a policy's actions with recorded ones, for a robot that has no simulator."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from paddle_embodied.core.pages import plot, write_csv, write_page
+from paddle_embodied.evaluation.benchmark import Observation
+from paddle_embodied.evaluation.rollout import Pilot
+
+MAX_PLOTTED_EPISODES = 8
+
+
+def predict_episode(pilot: Pilot, episode: Any, cameras: Sequence[str]) -> np.ndarray:
+    """The policy sees the recorded observation where each chunk starts."""
+    pilot.policy.reset(pilot.protocol.seed)
+    chunks, previous, step = [], -1, 0
+    while step < len(episode):
+        steps = range(previous + 1 if pilot.streams else step, step + 1)
+        frames = {camera: episode.frames(camera, steps) for camera in cameras}
+        state = np.zeros(0) if episode.states is None else episode.states[step]
+        views = ({camera: frames[camera][i] for camera in cameras} for i in range(len(steps)))
+        seen = [Observation(images, state, episode.instructions[step]) for images in views]
+        pilot.check(seen[-1], episode.actions.shape[1])
+        chunks.append(pilot.plan(seen, "")[: None if pilot.streams else pilot.protocol.replan_steps])
+        previous, step = step, step + len(chunks[-1])
+    return np.concatenate(chunks)[: len(episode)]
+
+
+def evaluate_open_loop(pilot: Pilot, dataset: Any, episodes: Sequence[int], folder: Path, note: str) -> list[str]:
+    """Writes results.jsonl, summary.csv and report.html, and returns the headline."""
+    rows, sections = [], []
+    for id in tqdm(episodes, unit="episode", disable=None):
+        episode = dataset.episode(id)
+        predicted, recorded = predict_episode(pilot, episode, dataset.cameras), episode.actions
+        errors = {
+            "mean_absolute_error": np.abs(predicted - recorded).mean(),
+            "mean_squared_error": np.square(predicted - recorded).mean(),
+            "error_of_a_constant": np.abs(recorded - np.median(recorded, axis=0)).mean(),
+        }
+        rows.append(
+            {"episode": id, "task": episode.instruction, "steps": len(episode)}
+            | {k: float(f"{v:.5g}") for k, v in errors.items()}
+        )
+        if len(sections) < MAX_PLOTTED_EPISODES:
+            charts = [plot(f"action {dim}", recorded[:, dim], predicted[:, dim]) for dim in range(recorded.shape[1])]
+            sections.append({"heading": f"Episode {id}: {episode.instruction}", "plots": charts})
+    error, baseline = (np.mean([row[key] for row in rows]) for key in ("mean_absolute_error", "error_of_a_constant"))
+    headline = [
+        f"Mean absolute error: {error:.4g} on {len(rows)} {note}; the best constant action gives {baseline:.4g}"
+    ]
+    write_csv(folder / "summary.csv", rows)
+    (folder / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    overview = {"lines": [*headline, "Solid lines are recorded, and dashed ones predicted."], "table": rows}
+    write_page(folder / "report.html", "Open-loop evaluation", [overview, *sections])
+    return headline

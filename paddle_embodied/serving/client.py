@@ -1,0 +1,65 @@
+"""Talks to a policy server, ours or openpi's. It needs no Paddle."""
+
+import contextlib
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any, Self
+
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import connect
+
+from paddle_embodied.core.errors import UserError
+from paddle_embodied.serving import wire
+
+_MAX_REPLY_BYTES = 1 << 28
+
+
+class ServerUnreachable(UserError):
+    """The connection failed, or the server did not answer in time."""
+
+
+class PolicyClient:
+    """Has the methods of what `load_policy` returns."""
+
+    def __init__(self, url: str, api_key: str | None = None, timeout: float = 600.0) -> None:
+        self.url, self.timeout = url if "://" in url else f"ws://{url}", timeout
+        options: dict[str, Any] = {"additional_headers": {"Authorization": f"Api-Key {api_key}"} if api_key else None}
+        self._stack = contextlib.ExitStack()
+        try:
+            if urllib.parse.urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1"):
+                options["proxy"] = None
+            opening = connect(self.url, compression=None, max_size=_MAX_REPLY_BYTES, ping_interval=None, **options)
+            self._connection = self._stack.enter_context(opening)
+        except (OSError, ValueError, WebSocketException) as error:
+            raise ServerUnreachable(
+                f"Cannot connect to {self.url}: {error}. Check that the server is running, its address and the API key."
+            ) from None
+        self.metadata: dict[str, Any] = self._exchange(None)
+
+    def _exchange(self, message: Any) -> Any:
+        try:
+            if message is not None:
+                self._connection.send(wire.pack(message))
+            reply = self._connection.recv(self.timeout)
+        except (OSError, WebSocketException) as error:
+            self.close()  # a late answer must not be taken for the next one
+            raise ServerUnreachable(f"{self.url} did not answer: {error or type(error).__name__}.") from None
+        if isinstance(reply, str):
+            raise UserError(f"The server refused the observation: {reply}")
+        return wire.unpack(reply)
+
+    def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        return self._exchange(dict(observation))
+
+    def reset(self, seed: int | None = None) -> None:
+        if "protocol_version" in self.metadata:  # openpi's server has no such message
+            self._exchange({"reset": True, "seed": seed})
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,128 @@
+import csv
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from paddle_embodied import load_config, load_policy, open_dataset, train
+from paddle_embodied.cli import main
+from paddle_embodied.evaluation.report import wilson
+from paddle_embodied.serving.server import PolicyServer
+from unittests.launching import ROOT
+
+TOY = ["--benchmark", "toy", "--import", Path(__file__).with_name("toy_benchmark.py")]
+
+
+def rows(folder):
+    return {
+        (row["task"], row["episode"]): row
+        for row in map(json.loads, (folder / "results.jsonl").read_text().splitlines())
+    }
+
+
+@pytest.fixture(scope="module")
+def url(tiny_run):
+    server = PolicyServer(load_policy(tiny_run), port=0)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server.url
+    server.shutdown()
+
+
+def test_bad_episodes_are_recorded_and_a_rerun_tries_only_those(url, tmp_path, monkeypatch, capsys):
+    command = ["eval", "--server", url, *TOY, "--output-dir", tmp_path]
+    assert main([*command, "--tasks", "raises,crashes,=<b>wins,loses"]) == 0
+    assert main([*command, "--tasks", "sticks", "--episode-timeout", "2"]) == 0
+    first = rows(tmp_path)
+    assert {task: row["failure"] for (task, _), row in first.items()} == {
+        "=<b>wins": None,
+        "loses": "step_limit",
+        "raises": "episode_error",
+        "crashes": "episode_crash",
+        "sticks": "episode_timeout",
+    }
+    assert "&lt;b&gt;" in (tmp_path / "report.html").read_text()
+    assert next(csv.DictReader((tmp_path / "summary.csv").open()))["task"] == "'=<b>wins"
+    assert (tmp_path / first["loses", 0]["video"]).stat().st_size
+
+    monkeypatch.setenv("TOY_IS_MENDED", "1")
+    assert main([*command, "--workers", "2"]) == 0
+    assert "80.0% (4 of 5" in capsys.readouterr().out
+    assert rows(tmp_path)["loses", 0] == first["loses", 0]
+    assert main([*command, "--seed", "2"]) == 1
+    assert "results for another seed" in capsys.readouterr().err
+
+    assert main([*command[:-1], tmp_path / "again", "--tasks", "loses", "--episodes", "2"]) == 0
+    again = rows(tmp_path / "again")
+    assert again["loses", 0]["total"] == first["loses", 0]["total"] != again["loses", 1]["total"]
+
+
+def test_wilson_intervals():
+    assert wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert wilson(0, 40) == pytest.approx((0, 0.0876), abs=1e-4)
+
+
+def test_open_loop_uses_the_held_out_episodes(tiny_run, tmp_path, capsys):
+    assert main(["eval", tiny_run, "--benchmark", "open-loop", "--output-dir", tmp_path]) == 0
+    assert "1 held-out episodes" in capsys.readouterr().out
+    assert (tmp_path / "report.html").read_text().count("<polyline") == 2 * 7
+
+
+@pytest.mark.parametrize("name", ["libero", "calvin", "simplerenv", "robotwin"])
+def test_a_missing_simulator_gives_its_install_command(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["eval", "run", "--benchmark", name, "--output-dir", tmp_path]) == 1
+    assert "install" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_client_side_needs_only_the_client_install(url, tmp_path):
+    blocked = ["paddle", "pyarrow", "safetensors", "h5py", "filelock", "ml_dtypes", "tokenizers"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from paddle_embodied.cli import main; sys.exit(main())"
+    command = ["eval", "--server", url, *TOY, "--tasks", "loses", "--output-dir", tmp_path]
+    subprocess.run([sys.executable, "-c", code, *map(str, command)], check=True, timeout=300)
+
+
+def test_metaworld_from_recording_to_evaluation(url, tmp_path):
+    pytest.importorskip("metaworld")
+
+    def command(*words):
+        return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600)
+
+    task = ["--tasks", "button-press-v3", "--episodes", 1]
+    recorded = command("-m", "paddle_embodied", "record", "--benchmark", "metaworld", "--out", tmp_path / "data", *task)
+    if "cannot render" in recorded.stderr:
+        pytest.skip(recorded.stderr)
+    episode = open_dataset(tmp_path / "data").episode(0)
+    assert (episode.instruction, episode.states.shape[1]) == ("press the button in", 4)
+    assert episode.frames("observation.images.front", [0]).std() > 20
+    train(
+        load_config(
+            ROOT / "examples/quickstart.yaml",
+            dataset_path=tmp_path / "data",
+            output_dir=tmp_path / "run",
+            train_iters=2,
+            validation_episodes=0,
+        )
+    )
+    evaluate = [
+        "-m",
+        "paddle_embodied",
+        "eval",
+        "--benchmark",
+        "metaworld",
+        "--output-dir",
+        tmp_path / "eval",
+        *task,
+        "max_steps=8",
+    ]
+    assert (
+        "Use a policy trained on this"
+        in command(
+            *evaluate, "--server", url, "--cameras", "observation.images.camera_0=observation.images.front"
+        ).stderr
+    )
+    assert "Success rate: 0.0% (0 of 1" in command(*evaluate, tmp_path / "run").stdout
+    checked = command(ROOT / "tools/simulators/check.py", "metaworld")
+    assert checked.returncode == 0, checked.stdout + checked.stderr
