@@ -43,7 +43,7 @@ SMALL = {
 TINY = {
     "vision": (32, 2, 64, 2, {"patch": 8, "side": 4, "deepstack": [0]}),
     "text": (48, 2, 96, 4, {"head": 12, "sections": [2, 2, 2], "vocabulary": 2048}),
-    "head": (64, 4, 96, 4, {"slots": 4, "positions": 64, "context_heads": 4, "horizon": 8}),
+    "head": (96, 4, 192, 4, {"slots": 4, "positions": 64, "context_heads": 4, "horizon": 16}),
 }
 
 

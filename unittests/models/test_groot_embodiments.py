@@ -104,7 +104,7 @@ def test_one_random_crop_and_colour_serve_all_views():
         (own("relative_poses=arm"), "must have 9 columns"),
         (own("state_groups=arm,arm"), "share a column"),
         (own("action_columns.hand=4,9"), "of 6 columns"),
-        (own("horizon=9"), "model.action_horizon is 8"),
+        (own("horizon=17"), "model.action_horizon is 16"),
         (own("slot=4"), "model.head.slots is 4"),
         (["model.head.slots=32", *own("tag=libero")], "libero_panda"),
         (["model.embodiments.so101.slot=1"], "Did you mean 'so100'"),

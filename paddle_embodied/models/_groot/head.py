@@ -7,7 +7,7 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.models._groot.config import GrootConfig
 from paddle_embodied.models._groot.processing import TIME_WIDTH, HeadLayout, StateDraws, Time
-from paddle_embodied.nn.embodiment import ActionEncoder, CategoryMLP
+from paddle_embodied.nn.embodiment import ActionEncoder, CategoryLinear, CategoryMLP
 from paddle_embodied.nn.layers import (
     MLP,
     Embedding,
@@ -121,6 +121,9 @@ class ActionHead(nn.Layer):
         self.state_encoder = CategoryMLP(size.slots, state_width, hidden, width, std)
         self.mask_token = normal_parameter(self, [1, 1, width], 0.02) if learns_mask else None
         self.action_encoder = ActionEncoder(size.slots, action_width, width, std)
+        # Scaled by their inputs, or the time's code would drown a few state and action dimensions.
+        self.state_encoder.layer1 = CategoryLinear(size.slots, state_width, hidden, 2 * state_width**-0.5)
+        self.action_encoder.W1 = CategoryLinear(size.slots, action_width, width, 2 * action_width**-0.5)
         self.position_embedding = Embedding(size.positions, width, std)
         self.time = MLP(TIME_WIDTH, width, "silu", width)
         self.blocks = nn.LayerList(
