@@ -8,7 +8,8 @@ model:
   clip: {layers: 2, width: 24, heads: 2, mlp: 48, patch: 14, image_size: 28}
   max_text_tokens: 64
   hidden_width: 128
-  view_size: [32, 32]
+  view_size: [16, 32]
+  block_frames: 1
   action_horizon: 8
   max_blocks: 2
   max_action_dim: 0

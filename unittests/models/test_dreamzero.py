@@ -24,7 +24,7 @@ CART = Robot("cart", {"left": (32, 32), "right": (32, 32)}, 0, 2, 10.0)
 
 
 def tiny(*settings, robots=(ARM,)):
-    return DreamZero(load_config("dreamzero_tiny", *settings).model, robots)
+    return DreamZero(load_config("dreamzero_tiny", "model.block_frames=2", *settings).model, robots)
 
 
 def prepared(family, robot, blocks):
@@ -51,7 +51,7 @@ def test_clips_of_other_lengths_and_sizes_do_not_affect_each_other():
     for term, together in policy(to_tensors(batch)).items():
         assert_close(together, alone[0][term] + alone[1][term], 1e-5)
     assert batch.counts == {"dynamics": 5 + 3, "action": 16 + 8}
-    assert len(batch.tokens.patches) == (5 + 3) * 4 + (3 + 1) * 8  # no padding, and no last clean block
+    assert len(batch.tokens.patches) == (5 + 3) * 2 + (3 + 1) * 4  # no padding, and no last clean block
 
 
 @pytest.mark.parametrize(("steps_left", "blocks"), [(25, 1), (48, 1), (49, 2), (500, 4)])

@@ -69,8 +69,8 @@ class Rollout:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Of the video, which is guided, and of the actions, which are not."""
         scene, block, sequencer = self.scene, self.block, Sequencer(self.scene.config)
-        vectors = (scene.vectors(block, values, action_sigma) for values in (actions, state))
-        sequencer.add_block(scene.video(block, video, video_sigma), *vectors)
+        steps, present = (scene.vectors(block, values, action_sigma) for values in (actions, state))
+        sequencer.add_block(scene.video(block, video, video_sigma), steps, present)
         (of_video, of_actions), *negative = (
             [to_array(part.astype("float32")) for part in branch.run(self.policy.velocity, sequencer)[:2]]
             for branch in self.branches
