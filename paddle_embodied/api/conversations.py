@@ -1,0 +1,46 @@
+"""Packs conversations, and talks to a model that was trained on them."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from paddle_embodied.api import policies
+from paddle_embodied.core.errors import require
+from paddle_embodied.packing.conversations import PLACEHOLDER, Conversation, Turn
+from paddle_embodied.packing.image_rules import ImageLimits
+from paddle_embodied.packing.pipeline import PackSettings, pack, rejects_path, verify
+from paddle_embodied.packing.processor import ChatProcessor
+
+__all__ = ["Chat", "ChatProcessor", "ImageLimits", "PackSettings", "pack", "rejects_path", "verify"]
+
+
+class Chat:
+    """A `vlm` run, checkpoint or export that answers questions."""
+
+    def __init__(self, source: policies.PathLike) -> None:
+        kind = policies.open_saved(source).config.model.model_type
+        require(kind == "vlm", f"{source} is a {kind} model, which predicts actions. Use `paddle-embodied serve`.")
+        self.family: Any
+        self.policy, self.family, _ = policies.load_model(source)
+
+    def ask(
+        self,
+        prompt: str,
+        images: Sequence[policies.PathLike] = (),
+        system: str | None = None,
+        max_new_tokens: int = 256,
+    ) -> str:
+        """The greedy answer. The images go where the prompt has `<image>`, or else before it."""
+        require(max_new_tokens > 0, f"--max-new-tokens must be at least 1, not {max_new_tokens}.")
+        asked = Turn("user", prompt if PLACEHOLDER in prompt else f"{PLACEHOLDER}\n" * len(images) + prompt)
+        require(
+            asked.images == len(images),
+            f"The prompt has {asked.images} {PLACEHOLDER} placeholders for {len(images)} images. Give one for each.",
+        )
+        turns = (asked,) if system is None else (Turn("system", system), asked)
+        paths = tuple(os.path.expanduser(image) for image in images)
+        tokens = self.family.answer(self.policy, Conversation(turns, paths), max_new_tokens)
+        if tokens[-1] != self.family.tokenizer.end_of_answer():
+            logging.getLogger(__name__).warning(f"The answer is cut at --max-new-tokens {max_new_tokens}.")
+        return self.family.tokenizer.decode(tokens).strip()

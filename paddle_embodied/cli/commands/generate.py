@@ -1,0 +1,21 @@
+"""Ask a trained vision-language model a question."""
+
+import argparse
+
+from paddle_embodied.cli import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="RUN_OR_CHECKPOINT")
+    add("--prompt", required=True, metavar="TEXT", help="The question. Images go at each <image>, or else before it.")
+    add("--image", dest="images", action="append", default=[], metavar="FILE", help="Repeat it for several images.")
+    add("--system", metavar="TEXT", help="A system turn.")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="Stop after this many tokens. [256]")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    console.import_paddle()
+    from paddle_embodied.api.conversations import Chat
+
+    print(Chat(arguments.source).ask(arguments.prompt, arguments.images, arguments.system, arguments.max_new_tokens))

@@ -1,0 +1,56 @@
+"""The `model:` and `data:` sections of the vlm family. The defaults are SmolVLM2-256M."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from paddle_embodied.backbones.sizes import Qwen3Size, Qwen3VisionSize, SiglipSize
+from paddle_embodied.core.config import DataConfig, ModelConfig, ReaderConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.settings import setting
+from paddle_embodied.packing.image_rules import ImageLimits
+
+_SIGLIP = SiglipSize(layers=12, width=768, heads=12, mlp=3072, patch=16, image_size=512)
+_SMOLLM = Qwen3Size(30, 576, 9, 3, 64, 1536, rope_base=1e5, qk_norm=False, epsilon=1e-5)
+
+
+@dataclass(frozen=True)
+class VlmConfig(ModelConfig):
+    architecture: Literal["smolvlm", "qwen3_vl"] = setting("smolvlm", "Which model.")
+    vision: SiglipSize = setting(_SIGLIP, "SmolVLM2's vision tower.")
+    pixel_shuffle: int = setting(4, "SmolVLM2: side of the square of patches that becomes one token.", least=1)
+    qwen_vision: Qwen3VisionSize = setting(Qwen3VisionSize(), "Qwen3-VL's vision tower.")
+    language: Qwen3Size = setting(_SMOLLM, "The language model.")
+    vocab_size: int = setting(49_280, "Rows of the token embedding.", least=1)
+    tie_embeddings: bool = setting(False, "The output layer is the token embedding.")
+    images: ImageLimits = setting(ImageLimits(), "Changes to the processor's image sizes, as given to `pack`.")
+    logit_rows: int = setting(256, "Answer tokens whose logits are held at one time.", least=1)
+    freeze_vision_encoder: bool = setting(False, "Freeze the vision tower, but not what joins it to the language.")
+
+    def __post_init__(self) -> None:
+        is_smol = self.architecture == "smolvlm"
+        for name in ("qwen_vision",) if is_smol else ("vision", "pixel_shuffle"):
+            require(
+                getattr(self, name) == getattr(VlmConfig, name),
+                f"model.{name} means nothing to the architecture {self.architecture}. Leave it out.",
+            )
+        side = self.vision.image_size // self.vision.patch
+        require(side % self.pixel_shuffle == 0, f"model.pixel_shuffle must divide the {side} patches along a tile.")
+        require(
+            is_smol or len(self.qwen_vision.deepstack) <= self.language.layers,
+            "model.qwen_vision.deepstack lists more layers than the language model has.",
+        )
+
+
+@dataclass(frozen=True)
+class VlmDataConfig(DataConfig):
+    validation_path: str | None = setting(None, "A packed or raw JSONL file to validate on.")
+    max_row_tokens: int = setting(32_768, "A longer pack or raw sample is an error.", least=1)
+
+    def __post_init__(self) -> None:
+        plain = DataConfig()
+        for name in (*(field.name for field in dataclasses.fields(ReaderConfig)), "mixture", "frame_cache_gb"):
+            require(
+                getattr(self, name) == getattr(plain, name),
+                f"data.{name} is for robot datasets, and vlm trains on one JSONL file. Leave it out.",
+            )

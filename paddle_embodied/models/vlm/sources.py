@@ -1,0 +1,114 @@
+"""The rows that a run trains on. A row is a pack or a single conversation, and counts as one sample of a batch."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from paddle_embodied.core.config import DummyConfig, RunConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.sample import Draw, Sample, SampleSource, seeded
+from paddle_embodied.models.vlm.config import VlmDataConfig
+from paddle_embodied.packing.conversations import PLACEHOLDER, Conversation, Turn, parse_conversation, parse_pack
+from paddle_embodied.packing.counting import Counter, default_cache
+from paddle_embodied.packing.index import Index, build_index, stop_at
+from paddle_embodied.packing.lines import JsonLines
+from paddle_embodied.packing.processor import ChatProcessor
+
+_COLOURS = ("red", "green", "blue", "yellow", "black", "white")
+_WORDS = ("what", "colour", "is", "this", "tell", "me", "please", "now")
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a sample carries as `extras["row"]`."""
+
+    conversations: list[Conversation]
+    where: str
+    lengths: list[int] | None = None  # as a pack states them
+
+
+@dataclass(frozen=True)
+class FileRows:
+    index: Index
+    are_packs: bool
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def cost(self, index: int, draw: Draw) -> float:
+        return float(self.index.rows["tokens"][index])
+
+    def load(self, index: int, draw: Draw) -> Sample:
+        (values, file), where = self.index.read(index), self.index.where(index)
+        folder = str(file.path.parent)
+        samples, lengths = (
+            parse_pack(values, folder) if self.are_packs else ([parse_conversation(values, folder)], None)
+        )
+        return Sample(extras={"row": Row(samples, where, lengths)})
+
+    def part(self, rows: slice) -> "FileRows":
+        return FileRows(dataclasses.replace(self.index, rows=self.index.rows[rows]), self.are_packs)
+
+
+@dataclass(frozen=True)
+class DummyRows:
+    """Packs of one to three conversations that ask for the colours of plain images. Some have no image."""
+
+    numbers: range
+    shape: DummyConfig
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def cost(self, index: int, draw: Draw) -> float:
+        return 1.0 + self.numbers[index] % 3
+
+    def _conversation(self, rng: np.random.Generator) -> Conversation:
+        colours = rng.choice(_COLOURS, rng.integers(self.shape.cameras + 1)).tolist()
+        question = " ".join(rng.choice(_WORDS, rng.integers(min(self.shape.words), max(self.shape.words) + 1)))
+        answer = f"I see {' and '.join(colours) or 'nothing'}."
+        images = tuple(Image.new("RGB", self.shape.image_size[::-1], colour) for colour in colours)
+        return Conversation((Turn("user", PLACEHOLDER * len(images) + question), Turn("assistant", answer)), images)
+
+    def load(self, index: int, draw: Draw) -> Sample:
+        number = self.numbers[index]
+        conversations = [self._conversation(seeded(number, place, "dummy")) for place in range(1 + number % 3)]
+        return Sample(extras={"row": Row(conversations, f"Dummy row {number}")})
+
+    def part(self, rows: slice) -> "DummyRows":
+        return DummyRows(self.numbers[rows], self.shape)
+
+
+def open_rows(name: str, processor: ChatProcessor, workers: int, limit: int) -> FileRows:
+    """Checks and counts every row, so that a bad one stops the run before its first step."""
+    file = JsonLines.open(Path(name).expanduser().absolute())
+    are_packs = file.holds_packs()
+    advice = "Mend these rows, or leave them out with `paddle-embodied pack --skip-bad-rows`."
+    if are_packs:
+        advice = "Make the file again with `paddle-embodied pack`."
+    stop = stop_at(f"{advice} The limit on a row's length is data.max_row_tokens.")
+    index = build_index([file], Counter(processor, are_packs, default_cache()), workers, limit, stop)
+    require(len(index), f"{file.path} holds no rows.")
+    return FileRows(index, are_packs)
+
+
+def open_sources(config: RunConfig, processor: ChatProcessor) -> tuple[SampleSource, SampleSource | None]:
+    training, data, held = config.training, config.data, config.training.validation_episodes
+    assert isinstance(data, VlmDataConfig)
+    require(
+        training.dataset_format in ("auto", "jsonl", "dummy"),
+        f"vlm trains on conversation JSONL, not {training.dataset_format}. Leave --dataset-format out.",
+    )
+    require(not (held and data.validation_path), "Give --validation-episodes or data.validation_path, not both.")
+    options = processor, training.num_workers, data.max_row_tokens
+    rows: DummyRows | FileRows = DummyRows(range(training.num_samples), data.dummy)
+    if training.dataset_format != "dummy":
+        require(training.dataset_path, "Give a packed or raw JSONL file as --dataset-path, or --dataset-format dummy.")
+        rows = open_rows(str(training.dataset_path), *options)
+    if held:
+        require(held < len(rows), f"--validation-episodes {held} leaves none of the {len(rows)} rows to train on.")
+        return rows.part(slice(-held)), rows.part(slice(-held, None))
+    return rows, open_rows(data.validation_path, *options) if data.validation_path else None

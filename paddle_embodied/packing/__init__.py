@@ -1,0 +1,1 @@
+"""Counts the tokens of conversation JSONL, packs it into full sequences and checks the packs. No Paddle."""

@@ -1,0 +1,117 @@
+"""From a list of JSONL files to one packed file, and the check of such a file."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.files import replacing, stamp
+from paddle_embodied.core.ranges import offsets
+from paddle_embodied.core.settings import setting
+from paddle_embodied.packing.bins import Method, Packs, pack_lengths
+from paddle_embodied.packing.conversations import image_paths
+from paddle_embodied.packing.counting import Counter, default_cache
+from paddle_embodied.packing.index import Fault, Index, build_index, progress, stop_at
+from paddle_embodied.packing.lines import JsonLines, read_list
+from paddle_embodied.packing.processor import ChatProcessor
+from paddle_embodied.packing.report import Report
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PackSettings:
+    pack_length: int = setting(20480, "Most tokens in a pack.", least=1, most=1 << 24)
+    method: Method = setting("best", "`ffd` is first-fit-decreasing. `best` also tries exact fits.")
+    seed: int = setting(0, "Seeds the shuffle of packs and samples.", least=0)
+    num_processes: int = setting(1, "Counting processes.", least=1)
+    threads_per_process: int = setting(1, "Threads that read image headers.", least=1)
+    count_output_dir: str | None = setting(None, "The count cache. Unset: in the user's cache folder.")
+    skip_bad_rows: bool = setting(False, "List bad rows in a rejects file, instead of stopping.")
+
+
+def rejects_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}.rejects.jsonl")
+
+
+def _write_line(file: BinaryIO, value: Any) -> None:
+    file.write(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+
+class _Rejects:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.count = file, 0
+
+    def __call__(self, faults: Sequence[Fault]) -> None:
+        for (source, start, end), line, reason in faults:
+            text = source.read(start, end).decode(source.encoding, errors="replace").strip("\ufeff\r\n")
+            _write_line(self.file, {"file": str(source.path), "line": line, "reason": reason, "text": text})
+        if not self.count:
+            logger.warning(f"Skipping bad rows. The first is {faults[0]}")
+        self.count += len(faults)
+
+
+def _sample(index: Index, number: int) -> dict[str, Any]:
+    """As it was given, but with `image_path` a list of absolute paths, so that it holds wherever the packs are."""
+    row, file = index.read(number)
+    return {**row, "image_path": image_paths(row, str(file.path.parent))} if row.get("image_path") else row
+
+
+def _write_packs(index: Index, packs: Packs, file: BinaryIO) -> None:
+    lengths = index.rows["tokens"]
+    for number in progress(range(len(packs)), len(packs), "Writing", "packs"):
+        edges = offsets(lengths[packs[number]].tolist())
+        samples = [_sample(index, member) for member in packs[number].tolist()]
+        _write_line(file, {"packed_samples": samples, "cu_seqlens": edges, "total_tokens": edges[-1]})
+
+
+def _count(
+    files: Sequence[JsonLines], processor: ChatProcessor, output: Path, settings: PackSettings
+) -> tuple[Index, int]:
+    """The good rows, and how many were skipped."""
+    cache = Path(settings.count_output_dir).expanduser() if settings.count_output_dir else default_cache()
+    counter = Counter(processor, cache=cache, threads=settings.threads_per_process)
+    arguments = files, counter, settings.num_processes, settings.pack_length
+    if not settings.skip_bad_rows:
+        return build_index(*arguments, stop_at("Mend these rows, or leave them out with --skip-bad-rows.")), 0
+    with replacing(rejects_path(output)) as temporary, temporary.open("wb") as file:
+        rejects = _Rejects(file)
+        return build_index(*arguments, rejects), rejects.count
+
+
+def pack(processor: ChatProcessor, input_list: Path, output: Path, settings: PackSettings) -> Report:
+    """`output` appears whole or not at all, and is the same for any number of processes."""
+    paths = read_list(input_list)
+    require(not output.is_dir(), f"--output {output} is a folder. Give the name of a file.")
+    inputs = {path.resolve() for path in (input_list, *paths)}
+    for path in (output, rejects_path(output)):
+        require(path.resolve() not in inputs, f"{path} is one of the inputs. Choose another --output.")
+    stamps = list(map(stamp, paths))
+    with contextlib.ExitStack() as stack:  # the output is opened first, so that a bad path fails before the counting
+        file = stack.enter_context(stack.enter_context(replacing(output)).open("wb"))
+        index, rejected = _count(list(map(JsonLines.open, paths)), processor, output, settings)
+        skipped = f" {rejects_path(output)} says why." if rejected else ""
+        require(len(index), f"The files of {input_list} hold no usable sample.{skipped}")
+        lengths = index.rows["tokens"].astype(np.int64)
+        packs = pack_lengths(lengths, settings.pack_length, settings.seed, settings.method)
+        _write_packs(index, packs, file)
+        for path, before in zip(paths, stamps, strict=True):
+            require(stamp(path) == before, f"{path} changed while it was being packed. Run again.")
+    if not rejected:
+        rejects_path(output).unlink(missing_ok=True)  # or an earlier run's would pass for this one's
+    return Report(lengths, len(packs), settings.pack_length, index.cached_rows, rejected)
+
+
+def verify(path: Path, processor: ChatProcessor | None, limit: int | None, settings: PackSettings) -> Index:
+    """Checks every pack and image, and with a processor counts every sample again. It uses no cache."""
+    counter = Counter(processor, reads_packs=True, threads=settings.threads_per_process)
+    stop = stop_at("Make the file again with `paddle-embodied pack`.")
+    index = build_index([JsonLines.open(path.absolute())], counter, settings.num_processes, limit, stop)
+    require(len(index), f"{path} holds no packs.")
+    return index
