@@ -29,3 +29,18 @@ def form(request):
         pytest.skip("no C++ compiler")
     with ops.plain_forms(request.param == "plain"):
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished π0.5 run on dummy data: two cameras, 8 state and 7 action dimensions. Do not change it."""
+    from paddle_embodied import load_config, train
+
+    flags = {
+        "dataset_format": "dummy",
+        "train_iters": 4,
+        "save_interval": 2,
+        "validation_episodes": 1,
+        "eval_samples": 4,
+    }
+    return train(load_config("pi05_tiny", output_dir=tmp_path_factory.mktemp("tiny") / "run", **flags)).folder

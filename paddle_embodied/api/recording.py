@@ -7,8 +7,8 @@ import numpy as np
 from tqdm import tqdm
 
 from paddle_embodied.data.writer import DatasetWriter
-from paddle_embodied.evaluation.catalog import choose_tasks
 from paddle_embodied.evaluation.benchmarks.metaworld import CAMERA, Adapter, MetaWorldOptions
+from paddle_embodied.evaluation.catalog import choose_tasks
 from paddle_embodied.evaluation.demonstrations import demonstrate
 
 

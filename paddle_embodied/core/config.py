@@ -156,10 +156,16 @@ class TrainingConfig:
     activation_checkpoint_skip_modules: tuple[str, ...] = setting((), "Layer paths never to recompute.")
     # Logging
     log_interval: int = setting(1, "Steps between rows of metrics.jsonl.", least=1)
+    preview_interval: int = setting(0, "Steps between videos of predicted and real clips. 0: none.", least=0)
     visualdl: bool = setting(True, "Log to VisualDL, in the run's folder.")
     tensorboard_dir: str | None = setting(None, "Also log to TensorBoard there.")
     wandb_mode: Literal["disabled", "online", "offline"] = setting("disabled", "Also log to Weights & Biases.")
     wandb_project: str = setting("paddle-embodied", "The Weights & Biases project.")
+    profile: bool = setting(False, "Write a trace of some steps to the run's profile/ folder.")
+    profile_step_start: int = setting(10, "The first step traced.", least=1)
+    profile_step_end: int = setting(12, "The last step traced.", least=1)
+    profile_ranks: tuple[int, ...] = setting((0,), "The ranks traced.")
+    profile_output_dir: str | None = setting(None, "Write traces there instead.")
     # Parallelism
     sharding_stage: int = setting(0, "1 shards the optimizer, 2 gradients too, 3 parameters too.", least=0, most=3)
     hsdp_shard_size: int | None = setting(None, "Shard inside groups of this size, and sum across them.", least=1)
@@ -170,6 +176,10 @@ class TrainingConfig:
         require(
             self.hsdp_shard_size is None or self.sharding_stage > 0,
             "--hsdp-shard-size needs something to shard: add --sharding-stage 1, 2 or 3.",
+        )
+        require(
+            not self.profile or self.profile_step_start <= min(self.profile_step_end, self.train_iters),
+            "--profile-step-start must not be past --profile-step-end or --train-iters.",
         )
 
     def samples_per_step(self, ranks: int) -> int:

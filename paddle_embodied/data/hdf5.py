@@ -100,7 +100,7 @@ class Hdf5Reader(Reader):
     @contextlib.contextmanager
     def _opened(self, file: Path) -> Iterator[h5py.File]:
         try:
-            yield self._open.get(file, lambda: h5py.File(file, "r", locking=False))
+            yield self._open.get(file, lambda: h5py.File(file, "r"))
         except OSError as error:
             raise UserError(f"{why_unreadable(file, error)}.") from None
         except KeyError as error:

@@ -69,6 +69,13 @@ class LeRobotReader(Reader):
         self._modality = read_json(file) if (file := self.path / "meta" / "modality.json").exists() else {}
         named = {key for kind in ("state", "action") for key, _, _ in self._declared_groups(kind).values()}
         named |= {item.get("original_key") for item in self._modality.get("video", {}).values()} - {None}
+        self._group_columns = {
+            f"{kind}.{name}": place
+            for kind in ("state", "action")
+            for name, place in self._declared_groups(kind).items()
+            if place[0] in self.columns and f"{kind}.{name}" not in self.columns
+        }
+        self.columns += self._group_columns
         if absent := sorted({*declared, *named} - {*self.cameras, *self.columns}):
             self.warnings.append(f"The metadata names {brief(absent)}, which the files lack; the rest is used.")
 
@@ -172,7 +179,11 @@ class LeRobotReader(Reader):
 
     def read(self, episode: int, columns: Sequence[str]) -> list[np.ndarray]:
         table, rows = self._locate(episode)
-        return [parquet.to_matrix(table.take(name, rows), f"'{name}' of episode {episode}") for name in columns]
+        places = (self._group_columns.get(name, (name, 0, None)) for name in columns)
+        return [
+            parquet.to_matrix(table.take(name, rows), f"'{name}' of episode {episode}")[:, start:end]
+            for name, start, end in places
+        ]
 
     def instructions(self, episode: int) -> list[str]:
         listed = self._rows[episode].get("tasks") or [""]
@@ -202,7 +213,13 @@ class LeRobotReader(Reader):
     def _metadata_files(self) -> list[Path]:
         meta = self.path / "meta"
         return sorted(
-            [meta / "info.json", *meta.glob("tasks.*"), *meta.glob("episodes.jsonl"), *meta.glob("episodes/*/*")]
+            [
+                meta / "info.json",
+                *meta.glob("modality.json"),
+                *meta.glob("tasks.*"),
+                *meta.glob("episodes.jsonl"),
+                *meta.glob("episodes/*/*"),
+            ]
         )
 
     def decoded_together(self, episode: int, camera: str, index: int) -> range:

@@ -37,20 +37,23 @@ def open_datasets(data: DataConfig, training: TrainingConfig) -> list[tuple[Data
 
 
 def split_parts(data: DataConfig, training: TrainingConfig) -> tuple[list[Part], list[Part]]:
-    """Training and validation parts. Which episodes are held out does not depend on the seed."""
+    """Training and validation parts."""
     train, held_out = [], []
     for dataset, weight in open_datasets(data, training):
         dataset.require_actions()
         survey = Survey(dataset)
         survey.require_sound()
-        count, episodes = training.validation_episodes, dataset.episode_ids
-        require(
-            count < len(episodes), f"--validation-episodes {count} leaves none of {dataset.path}'s {len(episodes)}."
-        )
-        held = set(seeded("validation").permutation(episodes)[:count].tolist())
-        train.append(Part(survey, [episode for episode in episodes if episode not in held], weight))
-        held_out += [Part(survey, sorted(held))] if held else []
+        held = held_out_episodes(dataset, training.validation_episodes)
+        train.append(Part(survey, sorted(set(dataset.episode_ids) - set(held)), weight))
+        held_out += [Part(survey, held)] if held else []
     return train, held_out
+
+
+def held_out_episodes(dataset: Dataset, count: int) -> list[int]:
+    """They do not depend on the seed, so runs can be compared."""
+    episodes = dataset.episode_ids
+    require(count < len(episodes), f"--validation-episodes {count} leaves none of {dataset.path}'s {len(episodes)}.")
+    return sorted(seeded("validation").permutation(episodes)[:count].tolist())
 
 
 def robots_of(parts: Sequence[Part]) -> list[Robot]:

@@ -57,7 +57,7 @@ def _of_windows(windows: Windows, robot: Robot) -> dict[str, Summary]:
             sample = step.apply(sample, None)
         assert sample.actions is not None
         assert sample.action_valid is not None
-        states += [] if sample.state is None else [sample.state[0]]
+        states += [] if sample.state is None else list(sample.state)
         for offset, action in enumerate(sample.actions):
             by_step[offset] += [action] if sample.action_valid[offset] else []
     pooled = Summary.of(np.array([action for actions in by_step.values() for action in actions]))

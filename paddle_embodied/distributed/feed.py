@@ -29,7 +29,9 @@ class Feed:
     def __init__(self) -> None:
         self.share = Share()
         self.scale = 1.0  # applied to gradients as they arrive
+        self._latest = Share()  # of the loader's newest batch
         self._since_step: list[Share] = []
+        self._unseen: list[Share] = []  # dealt since the model last ran
         self._unhooked: list[weakref.ref] = []
         self._hooked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._totals: set[float] = set()
@@ -43,18 +45,26 @@ class Feed:
         for tensor in leaves(batch, Tensor):
             setattr(tensor, _MARK, share)
         self._since_step.append(share)
+        self._unseen.append(share)
+        self._latest = share
         self._take(share)
 
     def end_epoch(self) -> None:
         if not paddle.is_grad_enabled():
             self._since_step.clear()
-        self._take(Share())
+        self._latest = Share()
+        self._take(self._latest)
 
     def recognise(self, inputs: Any) -> None:
         """A script may fetch a step's batches first and run them later. The model's inputs then tell which it is."""
         marks = [getattr(tensor, _MARK) for tensor in leaves(inputs, Tensor) if hasattr(tensor, _MARK)]
-        if marks:
-            self._take(marks[0])
+        require(
+            marks or len(set(self._unseen)) <= 1,
+            "Batches were fetched ahead while some rank ran out, and the model's inputs do not show which one this is. "
+            "Pass the model a tensor of the batch as it came from the loader.",
+        )
+        self._unseen.clear()
+        self._take(marks[0] if marks else self._latest)
 
     @property
     def only_fillers(self) -> bool:
@@ -70,7 +80,7 @@ class Feed:
     def close_step(self) -> list:
         """What `correction` needs from this rank."""
         report = [self._miscounted, sorted(self._totals)]
-        self._miscounted, self._totals, self._since_step = 0.0, set(), []
+        self._miscounted, self._totals, self._since_step, self._unseen = 0.0, set(), [], []
         return report
 
     @staticmethod

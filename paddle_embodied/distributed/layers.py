@@ -122,7 +122,9 @@ def _set_state_dict(layer: nn.Layer, state_dict: Mapping[str, Any]) -> tuple[lis
         engine.publish(engine.buckets)
     for tensor in own.values():
         if id(tensor) in given:
-            internals.copy_into(internals.local(tensor), paddle.to_tensor(given[id(tensor)], tensor.dtype))
+            value = given[id(tensor)]
+            value = internals.local(value) if isinstance(value, Tensor) else paddle.to_tensor(value)
+            internals.copy_into(internals.local(tensor), value.astype(tensor.dtype))
     return [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
 
 

@@ -23,6 +23,7 @@ from paddle_embodied.ops import internals
 from paddle_embodied.training.logs import Log
 from paddle_embodied.training.schedules import multiplier
 from paddle_embodied.training.stopping import StopRequest
+from paddle_embodied.training.tracing import Tracer
 
 EMA = "ema"
 Steps = Iterable[Sequence[Batch]]  # this rank's micro-batches, step by step
@@ -75,7 +76,8 @@ class Trainer:
     def timed(self, part: str) -> Iterator[None]:
         """Time spent waiting for other ranks counts as communication, whichever part it falls in."""
         started, waited = time.perf_counter(), self.world.conductor.waited
-        yield
+        with paddle.profiler.RecordEvent(part):
+            yield
         waited = self.world.conductor.waited - waited
         self.seconds[part] += time.perf_counter() - started - waited
         self.seconds["communication"] += waited
@@ -140,8 +142,9 @@ class Trainer:
         """Trains up to `train_iters`. Returns the signal that stopped it early, or 0."""
         config, batches, stopped_by = self.config, iter(steps), 0
         self.policy.train()
-        with StopRequest() as stop, _garbage_collection(config):
+        with StopRequest() as stop, _garbage_collection(config), Tracer(config, self.world.rank) as tracer:
             while self.step < config.train_iters and not stopped_by:
+                tracer.before(self.step + 1)
                 row = self._timed_step(batches)
                 stopped_by = max(self.world.meet("the end of a step", stop.signal()))
                 is_last = self.step == config.train_iters

@@ -6,16 +6,25 @@ import traceback
 from pathlib import Path
 
 from paddle_embodied.cli import console, settings, supervisor
-from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.processes import die_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="Start this many ranks on this machine.")
+    text = "Print the parameters, and each stage's memory and traffic on --nproc ranks, without training."
+    parser.add_argument("--dry-run", action="store_true", help=text)
     settings.add_config_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.dry_run:
+        require(arguments.nproc > 0, "--nproc must be at least 1.")
+        console.import_paddle()
+        from paddle_embodied.api.planning import dry_run
+
+        print(*dry_run(settings.read_config(arguments), arguments.nproc), sep="\n")
+        return 0
     if arguments.nproc != 1 and not supervisor.is_rank():
         logs = Path(settings.read_config(arguments).training.output_dir).expanduser() / "logs"
         return supervisor.launch("train", arguments.arguments, arguments.nproc, logs)

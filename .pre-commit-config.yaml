@@ -1,0 +1,6 @@
+# The tools come from .venv/, which `bash tools/test.sh` makes.
+repos:
+  - repo: local
+    hooks:
+      - {id: ruff-check, name: ruff check, entry: .venv/bin/ruff check --fix, language: system, types: [python]}
+      - {id: ruff-format, name: ruff format, entry: .venv/bin/ruff format, language: system, types: [python]}

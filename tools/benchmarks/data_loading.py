@@ -1,0 +1,129 @@
+"""Compares our reader with LeRobotDataset and torchcodec, in samples and in speed, and times large datasets.
+
+    python tools/benchmarks/data_loading.py speed DATASET [data.key=value ...]
+    python tools/benchmarks/data_loading.py scale
+
+A sample is one frame and 50 actions. Speed is shuffled samples per CPU-second, on one thread.
+"""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+os.environ["OMP_NUM_THREADS"] = "1"
+COMPARED = 12
+
+
+def per_cpu_second(load, order, budget=8.0):
+    started = time.process_time()
+    for done, index in enumerate(order, start=1):
+        load(int(index))
+        if time.process_time() - started > budget:
+            return done / (time.process_time() - started)
+    return len(order) / (time.process_time() - started)
+
+
+def lerobot(path, keys, out):
+    """Runs in the reference environment."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    fps, keys = json.loads((Path(path) / "meta/info.json").read_text())["fps"], keys.split(",")
+    offsets = {key: [step / fps for step in range(50)] for key in keys}
+    dataset = LeRobotDataset("local/data", root=path, delta_timestamps=offsets, video_backend="torchcodec")
+    order = np.random.default_rng(0).permutation(len(dataset))
+    items = [dataset[int(index)] for index in order[:COMPARED]]
+    np.savez(
+        out,
+        frames=[
+            (255 * item[sorted(dataset.meta.camera_keys)[0]]).round().byte().permute(1, 2, 0).numpy() for item in items
+        ],
+        actions=[np.hstack([item[key].reshape(50, -1) for key in keys]) for item in items],
+        padding=[item[f"{keys[0]}_is_pad"].numpy() for item in items],
+        tasks=[item["task"] for item in items],
+        rate=per_cpu_second(dataset.__getitem__, order),
+    )
+
+
+def ours(path, *dotlist):
+    import cv2
+
+    from paddle_embodied import load_config
+    from paddle_embodied.api.datasets import open_run_data
+    from paddle_embodied.core.sample import Draw
+
+    cv2.setNumThreads(0)
+    config = load_config("pi05", "model.tokenizer=builtin", "model.max_action_dim=0", *dotlist, dataset_path=path)
+    source = open_run_data(config).train
+    return source, lambda index: source.load(index, Draw(0, 0))
+
+
+def speed(path, *dotlist):
+    python = subprocess.check_output(["bash", ROOT / "tools/references/setup_env.sh"], text=True).strip()
+    plain, load = ours(path, *dotlist, "data.frame_cache_gb=0")
+    plain.family.resize = lambda *_: None  # LeRobot does not resize while loading
+    keys, out = plain.parts[0].survey.dataset.action_keys, Path(os.environ["PADDLE_EMBODIED_CACHE"]) / "lerobot.npz"
+    subprocess.run([python, __file__, "lerobot", path, ",".join(keys), out], check=True)
+    theirs, order = np.load(out), np.random.default_rng(0).permutation(len(plain))
+    samples = [load(int(index)) for index in order[:COMPARED]]
+    np.testing.assert_array_equal([sample.actions for sample in samples], theirs["actions"])
+    np.testing.assert_array_equal([~sample.action_valid for sample in samples], theirs["padding"])
+    pixels = np.abs(np.int16([next(iter(sample.images.values()))[0] for sample in samples]) - theirs["frames"]).max()
+    same_tasks = [sample.instruction for sample in samples] == theirs["tasks"].tolist()
+    print(f"Actions and padding are equal; instructions equal: {same_tasks}; largest pixel difference: {pixels}")
+    rates = {"LeRobot": float(theirs["rate"]), "cache off": per_cpu_second(load, order)}
+    load = ours(path, *dotlist)[1]
+    rates["first epoch, resized to 224"] = per_cpu_second(load, order, np.inf)
+    rates["later epochs"] = per_cpu_second(load, order)
+    for name, rate in rates.items():
+        print(f"{name:<30}{rate:8.0f} samples per CPU-second  ({rate / rates['LeRobot']:.1f}x)")
+
+
+def start_and_read(path):
+    """Runs in a fresh process."""
+    source, load = ours(path, "model.vision.image_size=28")
+    started, order, sizes = time.process_time(), np.random.default_rng(0).permutation(len(source)), []
+    for part in np.array_split(order[:6000], 3):
+        for index in part:
+            load(int(index))
+        sizes.append(round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+    print(f"start {started:.1f} CPU-s; peak MB after each 2,000 samples: {sizes}")
+
+
+def scale():
+    sys.path.insert(0, str(ROOT))
+    from unittests.datasets import write_lines, write_v2
+
+    for count in (1000, 10_000):
+        path = write_v2(Path(os.environ["PADDLE_EMBODIED_CACHE"]) / "sets" / str(count), [20])
+        for first in [*path.rglob("*.parquet"), *path.rglob("*.mp4")]:
+            for episode in range(1, count):
+                copy = Path(str(first).replace("chunk-000", f"chunk-{episode // 1000:03d}")).with_stem(
+                    f"episode_{episode:06d}"
+                )
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(first, copy)
+        write_lines(path / "meta/episodes.jsonl", [{"episode_index": index, "length": 20} for index in range(count)])
+        for state in ("first", "later"):
+            print(f"{count:,} episodes, {state} run: ", end="", flush=True)
+            subprocess.run([sys.executable, __file__, "start_and_read", path], check=True, stderr=subprocess.DEVNULL)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] in (["lerobot"], ["start_and_read"]):
+        globals()[sys.argv[1]](*sys.argv[2:])
+    elif sys.argv[1:2] in (["speed"], ["scale"]):
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["PADDLE_EMBODIED_CACHE"] = cache
+            globals()[sys.argv[1]](*sys.argv[2:])
+    else:
+        sys.exit(__doc__)

@@ -1,0 +1,123 @@
+"""Measures auto-DP's memory, its scaling and its checkpoints under kills.
+
+python tools/benchmarks/sharding.py memory    # about 5 minutes
+python tools/benchmarks/sharding.py scaling   # about 3 minutes, on an idle machine with two cores or more
+python tools/benchmarks/sharding.py kills     # about 8 minutes
+"""
+
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+TRAIN = [sys.executable, "-m", "paddle_embodied", "train", "--dataset-format", "dummy", "--no-visualdl"]
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+# Over 200 million trained parameters in 16 large layers, with few tokens so that activations do not hide the state.
+LARGE = ["model.language={layers: 17, width: 512, heads: 4, head_size: 16, mlp: 8192}", "model.vision.image_size=14"]
+UNIT_MB = 4 * (3 * 512 * 8192 + 512 * 160) / 2**20
+BYTES = [lambda n: 16, lambda n: 8 + 8 / n, lambda n: 4 + 12 / n, lambda n: 16 / n]
+
+
+def megabytes(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def memory_of_one_rank(folder, stage):
+    """Trains and saves, or resumes from that and trains on. The idle level is the memory after a tiny run."""
+    from paddle_embodied import load_config, train
+    from paddle_embodied.checkpoint.reading import Checkpoint, list_checkpoints
+    from paddle_embodied.distributed.world import world
+
+    flags = {"dataset_format": "dummy", "per_device_batch_size": 1, "sharding_stage": stage, "visualdl": False}
+    train(load_config("pi05_tiny", output_dir=f"{folder}/idle-{stage}-{world().size}", train_iters=1, **flags))
+    idle, run = megabytes("VmRSS"), Path(folder) / "run"
+    saved = list_checkpoints(run)
+    steps = (Checkpoint(saved[-1]).step if saved else 0) + 2
+    train(load_config("pi05_tiny", *LARGE, output_dir=run, train_iters=steps, resume=bool(saved), keep_last=1, **flags))
+    peaks = world().meet("the peak", megabytes("VmHWM") - idle)
+    if world().rank == 0:
+        parameters = sum(map(math.prod, Checkpoint(list_checkpoints(run)[-1]).shapes.values()))
+        (Path(folder) / "peak.json").write_text(json.dumps([max(peaks), parameters]))
+
+
+def memory():
+    print("Peak MB above idle on the busiest rank, loading and saving included. The limit is 1.25 x table + two units.")
+    for label, variables in (("returns memory", {"MALLOC_MMAP_THRESHOLD_": "1048576"}), ("default", {})):
+        with tempfile.TemporaryDirectory() as folder:
+            for ranks, stage in ((ranks, stage) for ranks in (2, 4) for stage in range(4)):
+                launcher = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(ranks)]
+                command = [*launcher, "--log_dir", f"{folder}/log", __file__, "memory_of_one_rank", folder, str(stage)]
+                subprocess.run(command, env=os.environ | variables, check=True, timeout=1800, **QUIET)
+                peak, parameters = json.loads((Path(folder) / "peak.json").read_text())
+                table = parameters * BYTES[stage](ranks) / 2**20
+                figures = f"peak {peak:5.0f}  table {table:5.0f}  limit {1.25 * table + 2 * UNIT_MB:5.0f}"
+                print(
+                    f"allocator {label:<15} {parameters / 1e6:.0f}M  {ranks} ranks  stage {stage}  {figures}",
+                    flush=True,
+                )
+
+
+def rate(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return statistics.median(row["samples_per_s"] for row in rows[1:])
+
+
+def scaling():
+    command = [*TRAIN, "--model-name", "pi05_bench", "--train-iters", "6", "--save-interval", "0", "--output-dir"]
+    options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, **QUIET}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for process in [subprocess.Popen([*command, folder / side], **options) for side in "ab"]:
+            process.wait(1800)
+        independent = rate(folder / "a") + rate(folder / "b")
+        print(f"two independent processes: {independent:.2f} samples/s")
+        for stage in "0123":
+            subprocess.run(
+                [*command, folder / stage, "--nproc", "2", "--sharding-stage", stage], timeout=1800, **options
+            )
+            print(f"two ranks at stage {stage}: {rate(folder / stage) / independent:.0%} of that", flush=True)
+
+
+def kills(count="30"):
+    """A save follows every step and takes about half of the time, so many kills land in one."""
+    from paddle_embodied.checkpoint.reading import Checkpoint, damaged_files, list_checkpoints
+
+    rng, during_saves = random.Random(0), 0
+    command = [*TRAIN, "--model-name", "pi05_tiny", "--nproc", "2", "--sharding-stage", "3", "--save-interval", "1"]
+    command += ["--keep-last", "2", "--lr-decay-iters", "100"]
+    with tempfile.TemporaryDirectory() as name:
+        run, whole, newest = Path(name) / "killed", Path(name) / "whole", 0
+        for attempt in range(int(count)):
+            flags = ["--output-dir", run, "--train-iters", "100000", *["--resume"] * bool(attempt)]
+            process = subprocess.Popen([*command, *flags, *["--async-save"] * (attempt % 2)], **QUIET)
+            while not (run / "checkpoints").exists() or all(int(p.name[5:]) <= newest for p in list_checkpoints(run)):
+                assert process.poll() is None, "the run did not resume"
+                time.sleep(0.02)
+            time.sleep(rng.uniform(0, 0.4))
+            seen = int(list_checkpoints(run)[-1].name[5:])
+            process.kill()
+            process.wait()
+            time.sleep(0.5)
+            during_saves += (run / "checkpoints" / ".partial").exists()
+            assert not any(map(damaged_files, list_checkpoints(run)))
+            newest = Checkpoint(list_checkpoints(run)[-1]).step
+            assert newest >= seen
+        for flags in (["--output-dir", run, "--resume"], ["--output-dir", whole]):
+            subprocess.run([*command, *flags, "--train-iters", str(newest + 2)], check=True, timeout=1800, **QUIET)
+        found, wanted = (Checkpoint(list_checkpoints(folder)[-1]) for folder in (run, whole))
+        assert all(found.read(name).tobytes() == wanted.read(name).tobytes() for name in wanted.shapes)
+    print(f"{count} kills, {during_saves} inside a save: no checkpoint lost, and the weights equal an unbroken run's.")
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (memory, memory_of_one_rank, scaling, kills)}
+    if sys.argv[1:2] and sys.argv[1] in measures:
+        measures[sys.argv[1]](*sys.argv[2:])
+    else:
+        sys.exit(__doc__)

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Sets up .venv/, then runs ruff, mypy and pytest. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source tools/setup.sh dev,metaworld,tensorboard
+# Without its dependencies, which pin NumPy 1.
+python -c 'import openpi_client' 2>/dev/null || pip install -q --disable-pip-version-check --no-deps openpi-client==0.1.2
+ensure_rendering || echo "Meta-World's test is skipped. For it, run: sudo apt-get install $gl_packages"
+ruff check .
+ruff format --check -q .
+mypy
+OMP_NUM_THREADS=1 LP_NUM_THREADS=1 pytest -q -n 2 --dist loadfile "$@"

@@ -1,0 +1,51 @@
+import pytest
+
+from paddle_embodied import UserError, load_config
+
+
+def test_later_sources_win(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROBOT_DATA", "/data/机器人")
+    (tmp_path / "base.yaml").write_text("base: PI05-tiny\ntraining: {seed: 1, lr_base: 1e-4, keep_last: 2}")
+    text = (
+        "\nbase: base.yaml\n\nmodel: {vision: {layers: 5}}\ntraining:\n  seed: 2\n  dataset_path: ${env:ROBOT_DATA}\n"
+    )
+    (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    config = load_config(
+        tmp_path / "run.yaml", "model.vision.mlp=7", "data.cameras=a,b", keep_last="3", lr_group="a.b=1e-4"
+    )
+    assert (config.model.vision.layers, config.model.vision.mlp, config.model.vision.width) == (5, 7, 48)
+    training = config.training
+    assert (training.seed, training.lr_base, training.keep_last, training.lr_group) == (2, 1e-4, 3, {"a.b": 1e-4})
+    assert (training.dataset_path, config.data.cameras) == ("/data/机器人", ("a", "b"))
+    with pytest.raises(AttributeError):
+        training.seed = 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("training: {lr_bas: 1}", "Did you mean 'training.lr_base'"),
+        ("trainng: {}", "Did you mean 'training'"),
+        ("training: {train_iters: 1.5}", "training.train_iters must be a whole number"),
+        ("training: {resume: 3}", "true or false"),
+        ("training: {sharding_stage: 4}", "at most 3"),
+        ("training: {lr_decay_style: cosin}", "Did you mean 'cosine'"),
+        ("training: {seed: 1, seed: 2}", "'seed' is set twice"),
+        ("model: {vision: {heads: 5}}", "must divide"),
+        ("model: {model_type: pi5}", "Did you mean 'pi05'"),
+        ("data: {dummy: {words: [1]}}", "must have 2 values"),
+        ("training: {seed: '${env:NO_SUCH_NAME}'}", "NO_SUCH_NAME"),
+        ("training: [", "not valid YAML"),
+        ("training: !!python/object:os.system {}", "not valid YAML"),
+    ],
+)
+def test_mistakes_name_their_mend(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(f"base: pi05_tiny\n{text}")
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "run.yaml")
+
+
+def test_a_file_cannot_inherit_from_itself(tmp_path):
+    (tmp_path / "run.yaml").write_text("base: run.yaml")
+    with pytest.raises(UserError, match="inherits from itself"):
+        load_config(tmp_path / "run.yaml")

@@ -1,0 +1,156 @@
+"""Windows, statistics, mixtures, the frame cache, the sampler and the workers."""
+
+import collections
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from paddle_embodied import UserError, load_config, register_reader
+from paddle_embodied.api.datasets import open_run_data
+from paddle_embodied.core.config import DummyConfig
+from paddle_embodied.core.sample import Draw
+from paddle_embodied.core.statistics import Summary
+from paddle_embodied.data.dummy import DummyReader
+from paddle_embodied.data.loader import load_steps
+from paddle_embodied.data.sampler import Sampler, deal
+from unittests.datasets import numbers_on, write_v2, write_v3
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_EMBODIED_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def run_data(path, *dotlist, **flags):
+    return open_run_data(load_config("pi05_tiny", *dotlist, **({"dataset_path": path} if path else {}), **flags))
+
+
+def images(data):
+    return [data.train.load(index, Draw(0, 0)).images["front"] for index in range(len(data.train))]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_windows_stay_inside_their_episode(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    lengths, horizon, stride = rng.integers(1, 25, 4).tolist(), int(rng.integers(1, 12)), int(rng.integers(1, 4))
+    sizes = ["model.vision.patch=4", "model.vision.image_size=48", f"model.action_horizon={horizon}"]
+    source = run_data(write_v3(tmp_path / "data", lengths), *sizes, f"data.frame_stride={stride}").train
+    episodes = [
+        range(first, first + length, stride) for first, length in zip(np.cumsum([0, *lengths]), lengths, strict=False)
+    ]
+    wanted = [list(episode[start : start + horizon]) for episode in episodes for start in range(len(episode))]
+    assert len(source) == len(wanted)
+    for index, steps in enumerate(wanted):
+        sample = source.load(index, Draw(0, 0))
+        assert (sample.actions[:, 0] - 0.5).tolist() == steps + steps[-1:] * (horizon - len(steps))
+        assert sample.action_valid.tolist() == [offset < len(steps) for offset in range(horizon)]
+        assert numbers_on(sample.images["front"]) == [sample.state[0, 0]] == steps[:1]
+
+
+def test_large_float32_values_keep_their_deviation():
+    assert Summary.of(np.float32([[10000], [10001], [10002]])).std[0] == pytest.approx(0.8165, abs=1e-4)
+
+
+def test_statistics_come_from_the_training_frames_after_the_action_transform(tmp_path):
+    path = write_v3(tmp_path / "data", [10, 10])
+    (path / "meta/stats.json").write_text("wrong")
+    assert run_data(path).statistics["arm"]["action"].max[0] == 19.5
+    assert (
+        np.ptp(
+            [
+                run_data(path, validation_episodes=1).statistics["arm"]["state"].to_json()[key][0]
+                for key in ("min", "max")
+            ]
+        )
+        == 9
+    )
+    relative = run_data(path, "model.relative_action_dims=[0]", "model.action_horizon=3").statistics["arm"]
+    assert (relative["action"].min[0], relative["action"].max[0]) == (0.5, 2.5)
+    assert relative["action_by_step"].mean[:, 0].tolist() == [0.5, 1.5, 2.5]
+
+
+def test_the_frame_cache_changes_no_pixel_and_follows_the_data(tmp_path, cache):
+    path = write_v2(tmp_path / "data", [40, 9])
+    wanted = images(run_data(path, "data.frame_cache_gb=0"))
+    assert not (cache / "frames").exists()
+    np.testing.assert_array_equal(images(run_data(path)), wanted)
+    blocks = sorted((cache / "frames").glob("*/*/*"))
+    assert len(blocks) == 4
+    blocks[0].write_bytes(blocks[0].read_bytes()[:1000])  # as a power cut might leave it
+    np.testing.assert_array_equal(images(run_data(path)), wanted)
+    videos = path / "videos/chunk-000/front"
+    shutil.copy(videos / "episode_000000.mp4", videos / "episode_000001.mp4")
+    np.testing.assert_array_equal(images(run_data(path))[40:], wanted[:9])
+
+
+def test_the_frame_cache_keeps_to_its_limit(tmp_path, cache):
+    for name in ("first", "second"):
+        path = write_v2(tmp_path / name, [40, 40])
+        np.testing.assert_array_equal(
+            images(run_data(path, "data.frame_cache_gb=0.0005")), images(run_data(path, "data.frame_cache_gb=0"))
+        )
+        assert 0 < sum(file.stat().st_size for file in (cache / "frames").glob("*/*/*")) <= 500_000
+
+
+def test_a_mixture_of_formats_and_robots(tmp_path):
+    @register_reader("made_up")
+    class MadeUp(DummyReader):
+        def __init__(self, path):
+            super().__init__(DummyConfig(), 200)
+
+    entries = [
+        {"path": str(write_v2(tmp_path / "a")), "weight": 3},
+        {"path": str(tmp_path / "a"), "format": "made_up", "weight": 1},
+    ]
+    data = run_data(None, f"data.mixture={json.dumps(entries)}")
+    assert {name: robot.action_dim for name, robot in data.family.robots.items()} == {"arm": 3, "dummy": 7}
+    sampler = Sampler(data.sizes, 8, 0, data.weights)
+    drawn = [index for step in range(200) for index in sampler.indices(step)]
+    assert np.mean(np.array(drawn) < 36) == pytest.approx(0.75, abs=0.02)
+    assert set(drawn) == set(range(len(data.train)))
+    with pytest.raises(UserError, match="own `embodiment`"):
+        run_data(None, f"data.mixture={json.dumps(entries)}", "data.embodiment=same")
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_each_epoch_has_each_sample_once_and_any_step_can_be_asked_for(drop_last):
+    sampler = Sampler([23], 5, 1, drop_last=drop_last)
+    stream = [index for step in range(12) for index in sampler.indices(step)]
+    length = 20 if drop_last else 23
+    assert len(set(stream[:length])) == len(set(stream[length : 2 * length])) == length
+    assert stream[:length] != stream[length : 2 * length]
+    assert Sampler([23], 5, 1, drop_last=drop_last).indices(7) == stream[35:40]
+    assert Sampler([23], 5, 1, shuffle=False).indices(4) == [20, 21, 22, 0, 1]
+
+
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_clips_that_vary_eightfold_are_dealt_evenly(ranks):
+    for seed in range(50):
+        costs = np.random.default_rng(seed).integers(1, 9, 8 * ranks).astype(float)
+        hands = deal(costs.tolist(), ranks)
+        assert sorted(place for hand in hands for place in hand) == list(range(8 * ranks))
+        assert collections.Counter(map(len, hands)) == {8: ranks}
+        assert max(costs[hand].sum() for hand in hands) <= 1.05 * costs.sum() / ranks
+
+
+def test_the_other_ways_of_dealing():
+    assert deal([1] * 5, 2, "cyclic") == [[0, 2, 4], [1, 3]]
+    assert deal([1] * 5, 2, "block") == [[0, 1, 2], [3, 4]]
+
+
+class Moody:
+    def __call__(self, order):
+        if order == "raise":
+            raise UserError("frame 3 is broken")
+        return os._exit(1) if order == "die" else order
+
+
+@pytest.mark.parametrize(("order", "message"), [("raise", "frame 3 is broken"), ("die", "worker died")])
+def test_a_workers_error_reaches_the_trainer(order, message):
+    assert list(load_steps(Moody(), [[1, 2], [], [3]], 1, "fork")) == [[1, 2], [], [3]]
+    with pytest.raises(UserError, match=message):
+        list(load_steps(Moody(), [[1], [order]], 1, "fork"))

@@ -1,0 +1,133 @@
+"""What every `*_tiny` config must do on the one trainer. It uses the real GR-1 data where that is at hand."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from paddle_embodied import export, load_config, load_policy
+from paddle_embodied.api.configs import family_class
+from paddle_embodied.checkpoint.reading import Checkpoint
+from paddle_embodied.core.config_files import shipped_configs
+from unittests.named_values import pixels
+from unittests.training.runs import curves, launch_runs, metrics, run
+
+NAMES = [name for name in shipped_configs() if name.endswith("_tiny")]
+TWO_ROBOTS = ("pi05_tiny", "groot_n1_6_tiny", "groot_n1_7_tiny", "xvla_tiny")
+STEPS, SAVED_AT = 4, 2
+
+
+class Family:
+    def __init__(self, name, folder):
+        self.name, self.folder = name, folder
+        self.dotlist, self.flags = [], {"dataset_format": "dummy"}
+        real = os.environ.get("PADDLE_EMBODIED_TEST_DATA")
+        if real and name in TWO_ROBOTS:
+            path = f"{real}/gr1_sim_v20"
+            mixture = [{"path": path, "episodes": [0, 1]}, {"path": path, "episodes": [4], "embodiment": "second"}]
+            self.dotlist, self.flags = [f"data.mixture={json.dumps(mixture)}"], {}
+        elif real and name != "vlm_tiny":
+            self.flags = {"dataset_path": f"{real}/gr1_sim_v30_av1"}
+
+    def settings(self, label, **flags):
+        common = {"train_iters": STEPS, "global_batch_size": 3, "save_interval": SAVED_AT, "lr_warmup_iters": 0}
+        return (
+            self.name,
+            self.dotlist,
+            common | self.flags | {"visualdl": False, "output_dir": self.folder / label} | flags,
+        )
+
+    def train(self, label, **flags):
+        run(*self.settings(label, **flags))
+        return self.folder / label
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def family(request, tmp_path_factory):
+    family = Family(request.param, tmp_path_factory.mktemp(request.param))
+    family.train("alone")
+    return family
+
+
+def test_the_loss_falls(family):
+    losses = [
+        row["loss"]
+        for row in metrics(
+            family.train("long", train_iters=60, global_batch_size=4, save_interval=0, lr_warmup_iters=5)
+        )
+    ]
+    assert np.mean(losses[-15:]) < 0.9 * np.mean(losses[:15])
+
+
+def test_two_ranks_give_the_one_process_run(family):
+    layouts = {1: {}, 2: {"gradient_accumulation_steps": 2}, 3: {"recompute": True}}
+    runs = [family.settings(f"stage{stage}", sharding_stage=stage, **more) for stage, more in layouts.items()]
+    launch_runs(2, family.folder / "launch", runs)
+    for stage in layouts:
+        np.testing.assert_allclose(curves(family.folder / f"stage{stage}"), curves(family.folder / "alone"), rtol=1e-4)
+
+
+def test_resuming_changes_nothing(family):
+    shutil.copytree(family.folder / "alone", family.folder / "resumed")
+    shutil.rmtree(family.folder / "resumed" / "checkpoints" / f"step_{STEPS}")
+    assert curves(family.train("resumed", resume=True)) == curves(family.folder / "alone")
+
+
+def test_lora_trains_only_adapters_and_merges(family):
+    options = {"use_lora": True, "lora_r": 2, "dtype": "bfloat16", "recompute": True}
+    folder = family.train("lora", pretrained_checkpoint=family.folder / "alone", **options)
+    before, after = (Checkpoint(path / "checkpoints" / f"step_{STEPS}") for path in (family.folder / "alone", folder))
+    moved = [
+        name.removesuffix(".lora.B") for name in after.shapes if name.endswith(".lora.B") and after.read(name).any()
+    ]
+    assert moved
+    base = after.read(f"{moved[0]}.weight").astype(np.float32)
+    np.testing.assert_allclose(base, before.read(f"{moved[0]}.weight"), rtol=2**-8)
+    assert (after.path / "adapter" / "adapter_model.safetensors").exists()
+    from safetensors.numpy import load_file
+
+    merged = load_file(export(folder, family.folder / "merged") / "model.safetensors")
+    config = load_config(family.name, **options).training
+    update = after.read(f"{moved[0]}.lora.A") @ after.read(f"{moved[0]}.lora.B") * config.lora_alpha / config.lora_r
+    np.testing.assert_allclose(merged[f"{moved[0]}.weight"], base + update, atol=1e-6)
+
+
+def two_chunks(source: Path):
+    policy = load_policy(source)
+    name, robot = next(iter(policy.family.robots.items()))
+    chunks = [np.zeros((1, 1))]
+    for _ in range(2):
+        count = len(chunks[-1]) if policy.family.streams else 1
+        images = {camera: pixels(camera, count, *size, 3) for camera, size in robot.cameras.items()}
+        observation = {
+            "images": images,
+            "state": np.zeros(robot.state_dim),
+            "prompt": "pick the pear",
+            "embodiment": name,
+        }
+        chunks.append(policy.infer(observation)["actions"])
+    actions = np.concatenate(chunks[1:])
+    assert actions.shape[1] == robot.action_dim
+    assert np.isfinite(actions).all()
+    return actions
+
+
+@pytest.mark.parametrize("layout", ["native", "upstream"])
+def test_an_export_acts_like_its_run(family, layout):
+    exported = export(family.folder / "alone", family.folder / layout, layout)
+    again = curves(family.train(f"from_{layout}", pretrained_checkpoint=exported, train_iters=1, save_interval=0))
+    from_run = family.train(
+        f"from_run_{layout}", pretrained_checkpoint=family.folder / "alone", train_iters=1, save_interval=0
+    )
+    assert again == curves(from_run)
+    if family.name != "vlm_tiny":
+        np.testing.assert_array_equal(two_chunks(exported), two_chunks(family.folder / "alone"))
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_config_loads(name):
+    config = load_config(name)
+    assert isinstance(config.model, family_class(config.model.model_type).config_class)

@@ -1,0 +1,56 @@
+"""Imports run one way, as docs/architecture.md lays out."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import paddle_embodied
+
+PACKAGE = Path(paddle_embodied.__file__).parent
+MAY_IMPORT = {
+    "core": set(),
+    "transforms": set(),
+    "data": {"transforms"},
+    "packing": set(),
+    "ops": set(),
+    "nn": {"ops"},
+    "backbones": {"nn", "ops", "transforms"},
+    "models": {"backbones", "nn", "ops", "transforms", "packing"},
+    "distributed": {"ops"},
+    "checkpoint": {"distributed", "ops"},
+    "training": {"distributed", "checkpoint", "ops", "transforms"},
+    "serving": {"transforms"},
+    "evaluation": {"transforms", "serving"},
+}
+MAY_IMPORT["api"] = set(MAY_IMPORT)
+MAY_IMPORT["cli"] = set(MAY_IMPORT)
+WITHOUT_PADDLE = ("core", "transforms", "data", "packing", "evaluation")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_folder_imports_only_what_lies_below_it(folder):
+    for path in (PACKAGE / folder).rglob("*.py"):
+        for first, *rest in imports(path):
+            assert first != "torch", path
+            assert first != "paddle" or folder not in WITHOUT_PADDLE, path
+            if first == "paddle_embodied" and rest[0] in MAY_IMPORT:
+                assert rest[0] in {"core", folder, *MAY_IMPORT[folder]}, path
+                if folder == rest[0] == "models":  # a folder that starts with _ is shared by the versions of a family
+                    assert rest[1] == path.parent.name or rest[1].startswith("_"), path
+
+
+def test_families_and_datasets_load_without_paddle():
+    families = [f"paddle_embodied.models.{path.parent.name}" for path in PACKAGE.glob("models/*/__init__.py")]
+    code = f"import sys, {', '.join(families)}; from paddle_embodied import open_dataset; sys.exit('paddle' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)

@@ -1,0 +1,84 @@
+"""A newcomer's mistakes each get one short message."""
+
+import subprocess
+import sys
+
+import pytest
+
+from paddle_embodied.cli import foreign_flags, main
+from unittests.datasets import write_v3
+
+TRAIN = "train --model-name pi05_tiny --output-dir {tmp}/out --train-iters 1"
+DUMMY = f"{TRAIN} --dataset-format dummy"
+AGAIN = "train --model-name pi05_tiny --dataset-format dummy --output-dir {run}"
+MISTAKES = {
+    "trian": "Did you mean 'train'",
+    "train": "--model-name pi05_tiny",
+    "train --model-name pi5_tiny": "Did you mean 'pi05_tiny'",
+    "train -c {tmp}/none.yaml": "none.yaml: No such file",
+    TRAIN: "--dataset-path",
+    f"{TRAIN} --dataset-path {{tmp}}/typo": "typo does not exist",
+    f"{TRAIN} --dataset-path {{tmp}}/data/meta": "holds meta/info.json",
+    f"{TRAIN} --dataset-path {{tmp}}/data data.cameras=frnt": "Did you mean 'front'",
+    f"{TRAIN} --dataset-path {{tmp}}/data --output-dir {{tmp}}/data/run": "inside the dataset",
+    f"{TRAIN} --dataset-path {{tmp}}/data --validation-episodes 3": "leaves none",
+    f"{TRAIN} --dataset-path {{tmp}}/data data.embodiment=dummy --pretrained-checkpoint {{run}}": "data.rename_cameras",
+    f"{DUMMY} --train-iter 5": "Did you mean '--train-iters'",
+    f"{DUMMY} --lr-base fast": "must be a number",
+    f"{DUMMY} model.action_horizn=5": "Did you mean 'model.action_horizon'",
+    f"{DUMMY} lr=5": "training.lr_base=1e-4",
+    f"{DUMMY} --nproc 100000": "--nproc must be from 1",
+    f"{DUMMY} --sharding-stage 3 --hsdp-shard-size 2": "must divide the 1 ranks",
+    f"{DUMMY} --distributed-strategy ddp --sharding-stage 3": "Give one of them",
+    f"{DUMMY} --freeze-modules visoin": "Did you mean 'vision'",
+    f"{DUMMY} --lr-group expret=1e-4": "Did you mean 'expert'",
+    f"{DUMMY} --use-lora --lora-target-modules qproj": "Did you mean 'q_proj'",
+    f"{DUMMY} model.max_action_dim=4": "Raise model.max_action_dim",
+    f"{DUMMY} model.max_text_tokens=5": "Raise model.max_text_tokens",
+    f"{DUMMY} --tokenizer-path {{tmp}}": "no tokenizer.json",
+    f"{DUMMY} --video-backend decord": "PyAV",
+    f"{DUMMY} --trainer-type mine": "Unknown trainer type",
+    f"{DUMMY} --resume": "no run in",
+    f"{DUMMY} --pretrained-checkpoint {{run}} model.expert_mlp=64": "of another shape",
+    f"{DUMMY.replace('pi05', 'xvla')} --pretrained-checkpoint {{run}}": "is a pi05 model",
+    AGAIN: "Add --resume",
+    f"{AGAIN} --resume model.expert_mlp=64": "other values of model.expert_mlp",
+    "export {tmp}/data --out {tmp}/out": "holds no checkpoint",
+    "export {run} --out {tmp}/data": "already exists",
+    "export {run}": "--out",
+    "serve {run} --keys liber --port 0": "Did you mean 'libero'",
+    "eval {run} --benchmark metawrld --output-dir {tmp}/out": "Did you mean 'metaworld'",
+    "eval --benchmark metaworld --output-dir {tmp}/out": "--server URL",
+    "inspect {tmp}/data data.episodes=9": "has episodes 0, 1, 2",
+}
+
+
+@pytest.mark.parametrize("command", MISTAKES)
+def test_a_mistake_names_its_mend(command, tiny_run, tmp_path, capsys):
+    write_v3(tmp_path / "data")
+    assert main([word.format(tmp=tmp_path, run=tiny_run) for word in command.split()]) == 1
+    message = capsys.readouterr().err.partition("Error: ")[2]
+    assert MISTAKES[command] in message
+    assert len(message) < 700
+
+
+@pytest.mark.parametrize(
+    ("flags", "stage"), [("ddp", 0), ("ddp --zero-optimizer", 1), ("fsdp", 3), ("hsdp --hsdp-shard-size 1", 3)]
+)
+def test_loongforges_strategies_are_stages(flags, stage, tmp_path, capsys):
+    assert main([*DUMMY.format(tmp=tmp_path).split(), "--no-visualdl", "--distributed-strategy", *flags.split()]) == 0
+    assert f"at stage {stage}" in capsys.readouterr().err
+
+
+def test_flags_that_only_pytorch_needs_are_refused_with_their_replacement(capsys):
+    for instead, names in foreign_flags.REFUSED.items():
+        for name in names.split():
+            assert main(["train", f"--{name}"]) == 1
+            assert instead in capsys.readouterr().err
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from paddle_embodied.cli import main; main(['--help']); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).split()
+    assert {"train", "serve", "eval", "pack"} <= set(modules)
+    assert not {"paddle", "numpy", "pyarrow", "cv2"} & set(modules)

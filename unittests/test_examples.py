@@ -1,0 +1,58 @@
+"""The examples, and the commands that check an install."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from paddle_embodied.cli import main
+from paddle_embodied.core.config_files import shipped_configs
+from unittests.launching import ROOT, finish, launcher, start
+from unittests.training.runs import metrics
+
+
+@pytest.mark.parametrize("name", ["one_line", "uneven_video"])
+def test_auto_dp_examples_learn(name, tmp_path):
+    status, output = finish(start([*launcher(2, tmp_path), ROOT / f"examples/auto_dp/{name}.py"]))
+    assert status == 0, output
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", (tmp_path / "workerlog.0").read_text())]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_family_and_a_trainer_from_outside_train_at_stage_3(tmp_path):
+    command = [
+        ROOT / "tools/train.py",
+        "-c",
+        ROOT / "examples/extension/mlp_policy.yaml",
+        "--output-dir",
+        tmp_path / "run",
+    ]
+    status, output = finish(start([*launcher(2, tmp_path / "log"), *command]))
+    assert status == 0, output
+    losses = [row["loss"] for row in metrics(tmp_path / "run")]
+    assert np.mean(losses[-5:]) < np.mean(losses[:5]) * 0.7
+    evaluate = ["eval", tmp_path / "run", "--benchmark", "open-loop", "--output-dir", tmp_path / "eval"]
+    assert main([*evaluate, "--import", ROOT / "examples/extension/mlp_policy"]) == 0
+
+
+def test_doctor():
+    status, output = finish(start([sys.executable, "-m", "paddle_embodied", "doctor"]))
+    assert status == 0, output
+    assert output.count("ok, off by") == 11
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_config_dry_runs(name, capsys):
+    assert main(["train", "--model-name", name, "--dry-run", "--nproc", "8"]) == 0
+    memory = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[2:6]]
+    assert memory[0] >= memory[1] >= memory[2]
+
+
+def test_the_dry_run_follows_the_table_of_stages(capsys):
+    assert main(["train", "--model-name", "pi05", "--dtype", "float32", "--dry-run", "--nproc", "4"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    trained = int(lines[0].split()[3].replace(",", "")) / 1e9
+    memory, sent = np.transpose([[float(word) for word in line.split()[1::2]] for line in lines[2:6]])
+    np.testing.assert_allclose(memory[:3] / trained, [16, 10, 7], rtol=0.05)
+    np.testing.assert_allclose(sent / trained / 4, [1.5, 1.5, 1.5, 2.25], rtol=0.05)

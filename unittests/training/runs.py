@@ -1,0 +1,33 @@
+"""Launched on several ranks: trains each run that FOLDER/runs.json lists, one after another."""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+from paddle_embodied import load_config, train
+from unittests.launching import report_cases, run_cases
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def curves(folder):
+    return [[row["loss"], row["grad_norm"]] for row in metrics(folder)]
+
+
+def run(source, dotlist, flags):
+    return train(load_config(source, *dotlist, **flags)).step
+
+
+def launch_runs(ranks, folder, runs):
+    """`runs` is a list of (model name, dotlist, flags)."""
+    folder.mkdir(exist_ok=True)
+    (folder / "runs.json").write_text(json.dumps(runs, default=str))
+    run_cases(__file__, ranks, folder)
+
+
+if __name__ == "__main__":
+    listed = json.loads((Path(sys.argv[1]) / "runs.json").read_text())
+    report_cases({str(index): functools.partial(run, *item) for index, item in enumerate(listed)})
