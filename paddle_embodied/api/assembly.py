@@ -17,6 +17,7 @@ from paddle_embodied import distributed as dist
 from paddle_embodied.api import policies
 from paddle_embodied.api.datasets import check_outside_datasets, open_run_data
 from paddle_embodied.api.encoders import Encoders
+from paddle_embodied.api.previews import preview_hooks
 from paddle_embodied.checkpoint.description import Description
 from paddle_embodied.checkpoint.exporting import write_adapter
 from paddle_embodied.checkpoint.matching import Matched
@@ -73,6 +74,8 @@ class Run:
         source = policies.first_weights(matched, training.seed)
         optimizer = dist.shard_optimizer(preparing.build_optimizer(self.policy, training), stage, source=source)
         self.trainer = trainer_class(self.policy, optimizer, training, self.batch_size)
+        previewed = self.batch_maker(self.data.held_out or self.data.train, False)
+        self.trainer.hooks += preview_hooks(self.policy, previewed, training, folder)
         if resumed:
             restore_slots(optimizer.engine, resumed, self.trainer.slots)
             self.trainer.set_state_dict(resumed.state)
