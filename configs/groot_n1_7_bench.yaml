@@ -10,6 +10,6 @@ data:
   dummy: {cameras: 2, image_size: [256, 256], state_dim: 8, action_dim: 7, words: [6, 18], episode_frames: [60, 120]}
 training:
   train_iters: 10
-  per_device_batch_size: 4
+  per_device_batch_size: 2
   lr_warmup_iters: 0
   num_workers: 0
