@@ -1,6 +1,5 @@
-"""Host-side layout for Qwen3 and Qwen3-VL: rotary angles, image sizes and patches. It imports no Paddle."""
+"""Host-side layout for Qwen3 and Qwen3-VL: rotary angles and patches. It imports no Paddle."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -49,20 +48,6 @@ def prompt_positions(is_image: np.ndarray, token_grids: Sequence[Grid]) -> np.nd
         done, following, seen = start + count, following + max(rows, columns), seen + count
     positions[done:] = following + np.arange(len(is_image) - done)[:, None]
     return positions
-
-
-def fitted_size(height: int, width: int, multiple: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
-    """The size that Qwen's processor resizes to: sides on a multiple, an area within bounds, proportions kept."""
-    sides = (height, width)
-    rows, columns = (round(side / multiple) for side in sides)
-    area = rows * columns * multiple**2
-    if area > max_pixels:
-        shrink = math.sqrt(height * width / max_pixels)
-        rows, columns = (math.floor(side / shrink / multiple) for side in sides)
-    elif area < min_pixels:
-        grow = math.sqrt(min_pixels / (height * width))
-        rows, columns = (math.ceil(side * grow / multiple) for side in sides)
-    return max(1, rows) * multiple, max(1, columns) * multiple
 
 
 def _patches(image: np.ndarray, size: Qwen3VisionSize) -> np.ndarray:

@@ -21,7 +21,8 @@ _OR_OWN = "To use the dataset's own statistics instead, set model.use_shipped_st
 def read_statistics(folder: Path, embodiments: Iterable[Embodiment]) -> Statistics:
     """For each robot whose tag the checkpoint has statistics for."""
     files = [folder / name for name in ("statistics.json", "processor_config.json", "embodiment_id.json")]
-    stored, processor, slots = (read_json(file) if file.is_file() else {} for file in files)
+    contents: list[Any] = [read_json(file) if file.is_file() else {} for file in files]
+    stored, processor, slots = contents
     found = {}
     for robot in embodiments:
         try:
