@@ -12,6 +12,7 @@ _HOMES = {
     "load_config": "api",
     "load_policy": "api",
     "open_dataset": "api",
+    "precompute": "api",
     "register_benchmark": "core.registry",
     "register_model": "core.registry",
     "register_reader": "core.registry",

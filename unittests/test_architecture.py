@@ -52,5 +52,5 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
 
 def test_families_and_datasets_load_without_paddle():
     families = [f"paddle_embodied.models.{path.parent.name}" for path in PACKAGE.glob("models/*/__init__.py")]
-    code = f"import sys, {', '.join(families)}; from paddle_embodied import open_dataset; sys.exit('paddle' in sys.modules)"
+    code = f"import sys, paddle_embodied.api, {', '.join(families)}; sys.exit('paddle' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)

@@ -3,6 +3,7 @@
 from paddle_embodied.api.configs import load_config
 from paddle_embodied.api.datasets import open_dataset
 from paddle_embodied.api.policies import export, load_policy
+from paddle_embodied.api.precomputing import precompute
 from paddle_embodied.api.runs import train
 
-__all__ = ["export", "load_config", "load_policy", "open_dataset", "train"]
+__all__ = ["export", "load_config", "load_policy", "open_dataset", "precompute", "train"]

@@ -1,11 +1,13 @@
 """`train --dry-run`: what a run would hold and send, worked out without allocating the model."""
 
+import contextlib
+import itertools
 from collections.abc import Sequence
 
 from paddle_embodied.api.assembly import trainable_policy
 from paddle_embodied.api.configs import family_class
 from paddle_embodied.core.config import RunConfig
-from paddle_embodied.core.errors import require
+from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.family import Family
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.data.mixture import robots_of, split_parts
@@ -13,14 +15,18 @@ from paddle_embodied.distributed.partition import BucketPlan, find_units, plan_b
 from paddle_embodied.training.preparing import sharding_stage
 
 
-def _robots(config: RunConfig) -> list[Robot]:
-    """The data's; without data, an arm with the cameras that the config names."""
-    if config.training.dataset_path or config.data.mixture or config.training.dataset_format != "auto":
-        return robots_of(split_parts(config.data, config.training)[0])
-    renames = config.data.rename_cameras
-    cameras = config.data.cameras or list(renames.values()) or ("left", "right")
-    sizes = dict.fromkeys((renames.get(camera, camera) for camera in cameras), (256, 256))
-    return [Robot(config.data.embodiment or "robot", sizes, 8, 7, 15.0)]
+def _family(config: RunConfig) -> Family:
+    """On the run's data. Without data, on the first of some common robots that the family accepts."""
+    kind, training = family_class(config.model.model_type), config.training
+    if kind.own_sources.__func__ is not Family.own_sources.__func__:  # type: ignore[attr-defined]
+        return kind(config.model, [])
+    if training.dataset_path or config.data.mixture or training.dataset_format != "auto":
+        return kind(config.model, robots_of(split_parts(config.data, training)[0]))
+    for width, cameras in itertools.product((7, 8, 14, 16, 20), (2, 3, 1)):
+        sizes = {f"camera_{index}": (256, 256) for index in range(cameras)}
+        with contextlib.suppress(UserError):
+            return kind(config.model, [Robot(config.data.embodiment or "robot", sizes, width, width, 15.0)])
+    raise UserError("These settings fit no common robot. Give the dry run your data with --dataset-path.")
 
 
 def _width(plan: BucketPlan) -> int:
@@ -58,9 +64,8 @@ def sent_bytes(plans: Sequence[BucketPlan], stage: int, shards: int, ranks: int,
 
 
 def dry_run(config: RunConfig, ranks: int) -> list[str]:
-    training, kind = config.training, family_class(config.model.model_type)
-    reads_episodes = kind.own_sources.__func__ is Family.own_sources.__func__  # type: ignore[attr-defined]
-    policy = trainable_policy(kind(config.model, _robots(config) if reads_episodes else []), training)
+    training = config.training
+    policy = trainable_policy(_family(config), training)
     parameters, stage = dict(policy.named_parameters()), sharding_stage(policy, training, None)
     units, shards = find_units(policy, stage.units), training.hsdp_shard_size or ranks
     require(ranks % shards == 0, f"--hsdp-shard-size {shards} must divide the {ranks} ranks. Give --nproc.")

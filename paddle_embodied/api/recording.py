@@ -17,7 +17,7 @@ def record(out: Path, tasks: Sequence[str], episodes: int, seed: int, noise: flo
     chosen = choose_tasks(world, tasks)
     demonstrations = demonstrate(world, chosen, episodes, seed, noise)
     try:
-        with DatasetWriter(out, world.fps, "sawyer", quality=16, keyframes=32) as writer:
+        with DatasetWriter(out, world.fps, "sawyer", quality=18, keyframes=32) as writer:
             for observations, actions in tqdm(demonstrations, total=len(chosen) * episodes, disable=None):
                 columns = {"observation.state": np.stack([item.state for item in observations]), "action": actions}
                 frames = np.stack([item.images[CAMERA] for item in observations])

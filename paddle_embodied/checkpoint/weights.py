@@ -37,7 +37,8 @@ class SafetensorsWeights(Weights):
     """A file, or a folder of files with or without an index."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.shapes, self._files = path, {}, {}
+        self.path, self.shapes = path, {}
+        self._files: dict[str, Path] = {}
         for file in [path] if path.is_file() else self._files_in(path):
             with opened(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118  (it is not a mapping)

@@ -32,7 +32,8 @@ REFUSED = {
     ),
     "Use --sharding-stage; a policy's ParallelPlan names its units, and gathers are prefetched.": (
         "fsdp-reshard-default fsdp-reshard-root fsdp-reshard-module-overrides fsdp-wrap-modules fsdp-no-wrap-modules "
-        "fsdp-min-num-params fsdp-leftover-min-num-params fsdp-forward-prefetch-distance fsdp-backward-prefetch-distance"
+        "fsdp-min-num-params fsdp-leftover-min-num-params fsdp-forward-prefetch-distance "
+        "fsdp-backward-prefetch-distance"
     ),
     "Use --sharding-stage; buckets, unused parameters and the first broadcast need no settings.": (
         "ddp-find-unused-parameters ddp-static-graph ddp-skip-all-reduce-unused-params ddp-broadcast-buffers "

@@ -106,7 +106,7 @@ def parse_dotlist(items: Iterable[str]) -> dict[str, Any]:
         parts = key.split(".")
         if parts[0] not in SECTIONS:
             raise unknown("section", parts[0], SECTIONS)
-        value = parse_yaml(text, f"The value of {key}") if text.startswith(("[", "{")) else text
+        value: Any = parse_yaml(text, f"The value of {key}") if text.startswith(("[", "{")) else text
         for part in reversed(parts):
             value = {part: value}
         values = merge(values, value)

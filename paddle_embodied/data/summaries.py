@@ -49,7 +49,8 @@ def of_frames(parts: Sequence[Part]) -> dict[str, Summary]:
 
 def _of_windows(windows: Windows, robot: Robot) -> dict[str, Summary]:
     """After the family's action transforms, which depend on where a window starts."""
-    states, by_step = [], collections.defaultdict(list)
+    states: list[np.ndarray] = []
+    by_step: dict[int, list[np.ndarray]] = collections.defaultdict(list)
     steps = windows.family.action_transforms(robot)
     for index in range(0, len(windows), -(-len(windows) // MAX_WINDOWS)):
         sample = windows.load(index, Draw(0, 0, index), with_images=False)

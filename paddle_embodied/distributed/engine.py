@@ -69,7 +69,7 @@ class Engine:
         require(not others, f"Rank {brief(others)} has another model, stage or set of frozen parameters than rank 0.")
 
     def watch(self, layer: nn.Layer) -> None:
-        """After `layer` has run, no rank still needs this one's shards, so the script may run collectives of its own."""
+        """Once `layer` has run, no rank still needs this one's shards, so a script may run its own collectives."""
         if self.layout.level == 3:
             layer.register_forward_post_hook(self._forward_ended)
 

@@ -78,7 +78,7 @@ def attach(layer: nn.Layer, engine: Engine) -> None:
 
 
 def _state_dict(layer: nn.Layer, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-    whole = {}
+    whole: dict[int, Tensor] = {}
     for engine in getattr(layer, "auto_dp_engines", ()):
         values = engine.read()
         whole |= {id(m.parameter): values[m.name] for bucket in engine.buckets for m in bucket.members}

@@ -43,7 +43,7 @@ def find_units(model: nn.Layer, patterns: Sequence[str] | None) -> dict[str, nn.
 
 def _owners(model: nn.Layer, units: Mapping[str, nn.Layer]) -> dict[int, str | None]:
     """Each parameter's unit. One that is also reached from elsewhere belongs to the root."""
-    unit_names = {id(layer): name for name, layer in reversed(units.items())}
+    unit_names = {id(layer): name for name, layer in units.items()}
     owners: dict[int, str | None] = {}
 
     def visit(layer: nn.Layer, unit: str | None) -> None:

@@ -85,7 +85,7 @@ class Benchmark(abc.ABC, Generic[Chosen]):
         """More for the episode's row of results.jsonl."""
         return {}
 
-    def run_own_evaluator(self, tasks: Sequence[str], endpoint: Any, results: Any) -> bool:
+    def run_own_evaluator(self, tasks: Sequence[str], effort: Any, endpoint: Any, results: Any) -> bool:
         """For a benchmark whose own program must drive the episodes: runs it, and returns True."""
         return False
 

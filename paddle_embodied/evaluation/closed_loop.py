@@ -102,7 +102,7 @@ def evaluate(endpoint: Endpoint, protocol: Protocol, effort: Effort, folder: Pat
         Pilot(client, protocol)
         results = Results(folder, protocol, str(client.metadata.get("weights")))
     done = results.keep_finished(tasks)
-    if world.run_own_evaluator(tasks, endpoint, results):
+    if world.run_own_evaluator(tasks, effort, endpoint, results):
         return results
     wanted = [(task, episode) for task in tasks for episode in range(effort.episodes or world.episodes)]
     _run_all([item for item in wanted if item not in done], (world, protocol, endpoint), effort, results)

@@ -31,7 +31,8 @@ def demonstrate(world: Adapter, tasks: Sequence[str], count: int, seed: int, noi
 
 def _attempt(world: Adapter, task: str, episode: int, seed: int, noise: float) -> Demonstration | None:
     world.start(task, episode, seed)
-    rng, observations, actions, status = seeded(seed, task, episode), [], [], Status.RUNNING
+    rng, observations, status = seeded(seed, task, episode), [], Status.RUNNING
+    actions: list[np.ndarray] = []
     while status == Status.RUNNING and len(actions) < (world.options.max_steps or world.step_limit(task)):
         observations.append(world.observe())
         actions.append(world.expert_action())

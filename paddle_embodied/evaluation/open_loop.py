@@ -33,7 +33,8 @@ def predict_episode(pilot: Pilot, episode: Any, cameras: Sequence[str]) -> np.nd
 
 def evaluate_open_loop(pilot: Pilot, dataset: Any, episodes: Sequence[int], folder: Path, note: str) -> list[str]:
     """Writes results.jsonl, summary.csv and report.html, and returns the headline."""
-    rows, sections = [], []
+    rows: list[dict[str, Any]] = []
+    sections: list[dict[str, Any]] = []
     for id in tqdm(episodes, unit="episode", disable=None):
         episode = dataset.episode(id)
         predicted, recorded = predict_episode(pilot, episode, dataset.cameras), episode.actions

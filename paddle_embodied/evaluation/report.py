@@ -56,7 +56,7 @@ def write_report(results: Results) -> list[str]:
     errors = [f"{row['task']}, episode {row['episode']}: {row['error']}" for row in rows if "error" in row]
     headline += [f"{len(errors)} episodes crashed or stuck. The same command tries them again."] * bool(errors)
     videos = [(row["video"], f"{row['task']}: {row['failure'] or 'success'}") for row in rows if row["video"]]
-    sections = [{"lines": headline, "table": table}, {"heading": "Replays" * bool(videos), "media": videos}]
+    sections: list[Row] = [{"lines": headline, "table": table}, {"heading": "Replays" * bool(videos), "media": videos}]
     sections.append({"heading": "Errors" * bool(errors), "lines": errors})
     write_page(results.folder / "report.html", f"Evaluation in {results.protocol.benchmark}", sections)
     return headline

@@ -38,7 +38,8 @@ class _Activation(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        x, up = (*ctx.saved_tensor(), None)[:2]
+        x, *rest = ctx.saved_tensor()
+        up = rest[0] if rest else None
         d_x, d_up = native.empty(x.shape, d_y), None if up is None else native.empty(x.shape, d_y)
         native.call("activation", x, up, d_y, d_x, d_up, int(x.size), ctx.kind)
         return native.gradients(ctx, d_x, d_up)

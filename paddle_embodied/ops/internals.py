@@ -91,8 +91,8 @@ def set_paddle_auto_dp(enabled: bool) -> None:
 
 def optimizer_groups(optimizer: Any) -> list[dict[str, Any]]:
     """Each parameter group with every option filled in, under the names of the optimizer's own attributes."""
-    names = ("beta1", "beta2", "epsilon", "weight_decay", "momentum", "use_nesterov", "rescale_grad", "amsgrad")
-    names += ("lazy_mode", "regularization_coeff", "apply_decay_param_fun", "lr_ratio", "grad_clip")
+    names = ["beta1", "beta2", "epsilon", "weight_decay", "momentum", "use_nesterov", "rescale_grad", "amsgrad"]
+    names += ["lazy_mode", "regularization_coeff", "apply_decay_param_fun", "lr_ratio", "grad_clip"]
     defaults = {name: getattr(optimizer, f"_{name}", None) for name in names}
     defaults["regularization"] = optimizer.regularization
     listed = optimizer._parameter_list or []

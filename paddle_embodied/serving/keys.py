@@ -48,12 +48,12 @@ class KeyMap:
     def __call__(self, message: Mapping[str, Any]) -> dict[str, Any]:
         images = {camera: _channels_last(_find(message, key)) for camera, key in self.images.items()}
         try:
-            state = np.concatenate([np.asarray(_find(message, key), np.float32).ravel() for key in self.state] or [[]])
+            parts = [np.asarray(_find(message, key), np.float32).ravel() for key in self.state]
         except (TypeError, ValueError, OverflowError):
             raise UserError(f"{brief(self.state)} must hold numbers.") from None
         return {
             "images": images,
-            "state": state,
+            "state": np.concatenate(parts) if parts else None,
             "prompt": message.get(self.prompt),
             "embodiment": message.get("embodiment"),
         }

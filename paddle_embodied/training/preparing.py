@@ -33,8 +33,10 @@ def enable_recomputation(policy: nn.Layer, config: TrainingConfig) -> None:
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not paddle.is_grad_enabled():
         return forward(*args, **kwargs)
-    # The reentrant kind gives no gradient to a layer whose input needs none.
-    return recompute(lambda: forward(*args, **kwargs), use_reentrant=False)
+    # The reentrant kind gives no gradient to a layer whose input needs none. This kind does, but warns all the same
+    # unless it is shown some tensor that needs one.
+    token = paddle.to_tensor(0.0, stop_gradient=False)
+    return recompute(lambda _: forward(*args, **kwargs), token, use_reentrant=False)
 
 
 def _exempt_from_decay(policy: nn.Layer) -> set[str]:

@@ -1,8 +1,12 @@
-"""Compares our logits and greedy text with transformers', on the real weights of SmolVLM2-256M (a 1 GB download)."""
+"""Compares our logits and greedy text with transformers', on the real weights of SmolVLM2-256M (a 1 GB download).
+
+With a folder as argument, transformers' outputs are kept there and used again.
+"""
 
 import dataclasses
 import json
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,9 +47,11 @@ def write_rows(folder: Path) -> list[dict]:
 
 @paddle.no_grad()
 def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     rows = write_rows(folder)
-    python = subprocess.check_output(["bash", REFERENCES / "setup_env.sh"], text=True).strip()
-    subprocess.run([python, REFERENCES / "smolvlm2.py", folder, str(LONGEST_EDGE), str(NEW_TOKENS)], check=True)
+    if not (folder / f"{len(rows) - 1}.npz").exists():
+        python = subprocess.check_output(["bash", REFERENCES / "setup_env.sh"], text=True).strip()
+        subprocess.run([python, REFERENCES / "smolvlm2.py", folder, str(LONGEST_EDGE), str(NEW_TOKENS)], check=True)
     family = Vlm(load_config("vlm", f"model.images.longest_edge={LONGEST_EDGE}").model, [])
     policy = policies.build_lazily(family)
     weights = open_weights(locate(family.config.tokenizer, "model", ["*.safetensors"]))
@@ -70,4 +76,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(sys.argv[1] if len(sys.argv) > 1 else scratch).resolve())

@@ -8,6 +8,7 @@ cheats by reading the simulator.
 
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -79,16 +80,12 @@ CHECKS = {
     "metaworld": (metaworld, {}),
     "libero": (libero, {"max_steps": 20, "image_size": 64}),
     "maniskill": (maniskill, {"max_steps": 70, "image_size": 64}),
-    "calvin": (calvin, {"subtask_steps": 80}),
+    "calvin": (calvin, {"subtask_steps": 80, "sequences": str(Path(__file__).with_name("calvin_chain.json"))}),
 }
 
 
 def outcome(world, name, task, make_policy):
     world.start(task, 0, 1)
-    if name == "calvin":
-        world.chain = [
-            "turn_off_led" if world.env.get_info()["scene_info"]["lights"]["led"]["logical_state"] else "turn_on_led"
-        ]
     server = PolicyServer(Scripted(world, make_policy(world)), port=0)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     with PolicyClient(server.url) as client:

@@ -79,7 +79,8 @@ def test_a_missing_simulator_gives_its_install_command(name, tmp_path, capsys, m
 
 def test_the_client_side_needs_only_the_client_install(url, tmp_path):
     blocked = ["paddle", "pyarrow", "safetensors", "h5py", "filelock", "ml_dtypes", "tokenizers"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from paddle_embodied.cli import main; sys.exit(main())"
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); "
+    code += "from paddle_embodied.cli import main; sys.exit(main())"
     command = ["eval", "--server", url, *TOY, "--tasks", "loses", "--output-dir", tmp_path]
     subprocess.run([sys.executable, "-c", code, *map(str, command)], check=True, timeout=300)
 

@@ -11,9 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--benchmark", choices=["metaworld"], default="metaworld")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="A new folder.")
     parser.add_argument("--tasks", default="", metavar="A,B", help="Unset: the quick start's four.")
-    parser.add_argument("--episodes", type=int, default=25, metavar="N", help="For each task. [25]")
+    parser.add_argument("--episodes", type=int, default=45, metavar="N", help="For each task. [45]")
     parser.add_argument("--seed", type=int, default=0, help="Picks the layouts. `eval` uses 1 unless told. [0]")
-    parser.add_argument("--noise", type=float, default=0.15, help="Disturbs the executed actions. [0.15]")
+    parser.add_argument("--noise", type=float, default=0.2, help="Disturbs the executed actions. [0.2]")
     parser.add_argument("--image-size", type=int, default=96, metavar="PIXELS", help="[96]")
 
 

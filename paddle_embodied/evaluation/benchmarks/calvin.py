@@ -48,7 +48,7 @@ def fnv1_32(text: str) -> int:
 @contextlib.contextmanager
 def _without_its_model() -> Iterator[None]:
     """The module with the start states also imports CALVIN's PyTorch baseline, and pyhash, which no longer builds."""
-    absent = {
+    absent: dict[str, dict[str, Any]] = {
         "torch": {},
         "pyhash": {"fnv1_32": lambda: fnv1_32},
         "calvin_agent.models.mcil": {"MCIL": None},
@@ -77,7 +77,7 @@ class Adapter(Benchmark[CalvinOptions]):
     def tasks(self) -> list[str]:
         require(
             (self._root / "calvin_env" / "conf").is_dir(),
-            f"{self._root} is not a clone of mees/calvin with its submodules. Set repository=PATH, or run:\n  {self.install}",
+            f"{self._root} is not a clone of CALVIN with calvin_env. Set repository=PATH, or run:\n  {self.install}",
         )
         return ["chain"]
 
@@ -99,7 +99,7 @@ class Adapter(Benchmark[CalvinOptions]):
             return read_json(Path(self.options.sequences))
         generator = self._protocol_module("multistep_sequences")
         path = cache_root() / "calvin" / f"{digest(Path(generator.__file__).read_bytes())}.json"
-        if not path.exists():  # it takes a minute. Its process pool would import the module without the stand-ins
+        if not path.exists():  # it takes minutes. Its process pool would import the module without the stand-ins
             generator.ProcessPoolExecutor = lambda **_: contextlib.nullcontext(types.SimpleNamespace(map=_seeded_map))
             write_json(path, generator.get_sequences(_CHAINS))
         return read_json(path)

@@ -71,7 +71,7 @@ class Adapter(Benchmark[ManiSkillOptions]):
 
     def observe(self) -> Observation:
         joints = _first(self._raw["agent"]["qpos"])
-        goal = _first(self._raw["extra"]["goal_pos"]) if self.options.goal_in_state else []
+        goal = _first(self._raw["extra"]["goal_pos"]) if self.options.goal_in_state else np.zeros(0)
         images = {name: _first(sensor["rgb"]) for name, sensor in sorted(self._raw["sensor_data"].items())}
         state = np.concatenate([joints[:7], [joints[7:].mean()], goal]).astype(np.float32)
         return Observation(images, state, INSTRUCTIONS[str(self._task)])

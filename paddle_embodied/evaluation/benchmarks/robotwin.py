@@ -15,13 +15,13 @@ from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import write_json
 from paddle_embodied.core.settings import build, setting
 from paddle_embodied.evaluation.benchmark import Benchmark, Observation, Options, Status, finished
+from paddle_embodied.evaluation.closed_loop import Effort
 from paddle_embodied.evaluation.results import Results
 from paddle_embodied.evaluation.rollout import Pilot, Protocol, play
 from paddle_embodied.serving.client import PolicyClient
 from paddle_embodied.serving.spawning import API_KEY_VARIABLE, Endpoint
 
 _VIEWS = ("head_camera", "left_camera", "right_camera")
-_FILMED_EPISODES = 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ class RoboTwinOptions(Options):
 
 class Adapter(Benchmark[RoboTwinOptions]):
     options_class = RoboTwinOptions
-    install = "git clone https://github.com/RoboTwin-Platform/RoboTwin && cd RoboTwin && bash script/_install.sh && bash script/_download_assets.sh"
+    install = (
+        "git clone https://github.com/RoboTwin-Platform/RoboTwin && cd RoboTwin && "
+        "bash script/_install.sh && bash script/_download_assets.sh"
+    )
     fps, replan_steps = 50.0, 32
     env: Any
 
@@ -70,7 +73,11 @@ class Adapter(Benchmark[RoboTwinOptions]):
         self.env.take_action(action, action_type=self.options.action_type)
         return finished(self.env.eval_success)
 
-    def run_own_evaluator(self, tasks: Sequence[str], endpoint: Endpoint, results: Results) -> bool:
+    def run_own_evaluator(self, tasks: Sequence[str], effort: Effort, endpoint: Endpoint, results: Results) -> bool:
+        require(
+            effort == Effort(effort.tasks),
+            "RoboTwin's own evaluator runs the episodes. Drop --episodes, --videos, --workers and --episode-timeout.",
+        )
         for task in tasks:
             config = results.folder.resolve() / "robotwin_policy.yml"  # JSON is YAML too
             theirs = {
@@ -121,6 +128,6 @@ def eval(task_env: Any, plugin: _Plugin, observation: Any) -> None:
     if episode in plugin.earlier:
         task_env.eval_success = plugin.earlier[episode]["success"]
     else:
-        video = plugin.results.video(task, episode) if episode < _FILMED_EPISODES else None
+        video = plugin.results.video(task, episode) if episode < Effort().videos else None
         plugin.results.add(task, episode, play(plugin.world, plugin.pilot, task, episode, video))
     task_env.take_action_cnt = task_env.step_lim

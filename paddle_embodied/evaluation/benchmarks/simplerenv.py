@@ -36,7 +36,10 @@ def _rotation(pose: np.ndarray) -> np.ndarray:
 
 class Adapter(Benchmark[SimplerOptions]):
     options_class = SimplerOptions
-    install = "git clone --recurse-submodules https://github.com/simpler-env/SimplerEnv && pip install -e SimplerEnv/ManiSkill2_real2sim -e SimplerEnv"
+    install = (
+        "git clone --recurse-submodules https://github.com/simpler-env/SimplerEnv && "
+        "pip install -e SimplerEnv/ManiSkill2_real2sim -e SimplerEnv"
+    )
     fps, action_dim, replan_steps, episodes = 5.0, 7, 4, _WIDOWX_LAYOUTS
     _task: str | None = None
 
