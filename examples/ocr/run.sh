@@ -20,7 +20,7 @@ held_out_loss() {
 }
 
 train --output-dir "$out/before" --train-iters 1 --lr-base 0 --save-interval 0  # only measures the pretrained model
-train --output-dir "$out/run" --train-iters 6 --lr-base 1e-3
+train --output-dir "$out/run" --train-iters 4 --lr-base 1e-3
 
 echo "Held-out loss: $(held_out_loss "$out/before") before, $(held_out_loss "$out/run") after."
 echo "A held-out sample: $(head -n 1 "$out/data/held_out.jsonl")"

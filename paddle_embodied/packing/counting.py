@@ -86,14 +86,19 @@ class Counter:
         return dataclasses.replace(counts, images=[])
 
     def _count(self, file: JsonLines, data: bytes) -> Counts:
-        counts, folder, parsed = Counts(), str(file.path.parent), []
-        for counts.lines, (start, end) in enumerate(file.split(data), start=1):  # noqa: B020
+        counts, folder = Counts(), str(file.path.parent)
+        parsed: list[tuple[tuple[int, int, int], Sequence[Conversation], Sequence[int] | None]] = []
+        for start, end in file.split(data):
+            counts.lines += 1
+            place = counts.lines, start, end
             try:
-                if (row := file.parse(data[start:end])) is not None:
-                    content = parse_pack(row, folder) if self.reads_packs else ([parse_conversation(row, folder)], None)
-                    parsed.append(((counts.lines, start, end), *content))
+                row = file.parse(data[start:end])
+                if row is not None and self.reads_packs:
+                    parsed.append((place, *parse_pack(row, folder)))
+                elif row is not None:
+                    parsed.append((place, [parse_conversation(row, folder)], None))
             except BadRow as fault:
-                counts.faults.append((counts.lines, start, end, str(fault)))
+                counts.faults.append((*place, str(fault)))
         counts.images = list({path: None for _, samples, _ in parsed for sample in samples for path in sample.images})
         counts.image_stamps = _stamps(counts.images)
         plans = dict(zip(counts.images, self._plans(counts.images), strict=True))

@@ -85,7 +85,7 @@ def build_index(
             work, progress(results, len(work), "Counting", "chunks"), strict=True
         ):
             lines_before *= offset > 0
-            rows, faults = [], list(map(tuple, counts.faults))
+            rows, faults = [], [(line, start, end, why) for line, start, end, why in counts.faults]
             for line, start, end, tokens, samples in counts.rows:
                 if limit is None or tokens <= limit:
                     rows.append((offset + start, lines_before + line, end - start, number, tokens, samples))

@@ -39,6 +39,7 @@ class Encoded:
 
 def _open_tokenizer(text: str, where: str) -> Any:
     """One that neither pads nor truncates."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the work is spread over processes instead
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises the bare class
@@ -129,7 +130,7 @@ class ChatProcessor:
         return first + "".join(plan.text + piece for plan, piece in zip(plans, rest, strict=True))
 
     def count(self, turns: Sequence[Turn], plans: Sequence[ImagePlan]) -> int:
-        encoding = self.tokenizer.encode(self._text(turns, plans), add_special_tokens=False)
+        (encoding,) = self.tokenizer.encode_batch_fast([self._text(turns, plans)], add_special_tokens=False)
         return len(encoding) + sum(plan.runs * (plan.run - 1) for plan in plans)
 
     def encode_turns(self, turns: Sequence[Turn], plans: Sequence[ImagePlan]) -> Encoded:

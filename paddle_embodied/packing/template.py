@@ -39,6 +39,7 @@ class ChatTemplate:
             self.template = environment.from_string(source, {**special_tokens, "raise_exception": _raise_exception})
         except jinja2.TemplateError as error:
             raise UserError(f"The chat template of {where} is not valid: {error}") from None
+        self.template.globals = dict(self.template.globals)  # copying Jinja's chained map is half of a rendering
         self.plain_roles = self._plain_roles(where)
 
     def _plain_roles(self, where: str) -> tuple[str, ...]:
