@@ -1,6 +1,6 @@
 """Stores what LeRobot's X-VLA computes at a tiny size. With a folder as argument, loads that export strictly instead.
 
-The export is one of `xvla_tiny`, trained on dummy data and written with `--layout upstream`.
+The export is one of `xvla_tiny`, written with `--layout upstream`.
 """
 
 import sys
@@ -107,6 +107,9 @@ def main() -> None:
 def load_export(folder: Path) -> None:
     from safetensors.torch import load_file
 
+    weights = load_file(folder / "model.safetensors")
+    action_dim = weights["model.transformer.action_decoder.bias.weight"].shape[1]
+    state_dim = weights["model.transformer.action_encoder.fc.weight"].shape[1] // 96 - action_dim - 8
     config = XVLAConfig(
         florence_config=florence([8, 16, 24, 32], [1, 1, 2, 2], [1, 1, 1, 1], 6, (1, 48, 2, 96, 2048, 128)),
         hidden_size=96,
@@ -118,11 +121,11 @@ def load_export(folder: Path) -> None:
         len_soft_prompts=4,
         num_domains=8,
         action_mode="auto",
-        max_action_dim=7,
-        max_state_dim=8,
-        **lerobot_features(["observation.images.base"], (64, 64), 8, 7),
+        max_action_dim=action_dim,
+        max_state_dim=state_dim,
+        **lerobot_features(["observation.images.base"], (64, 64), state_dim, action_dim),
     )
-    print(reference.XVLAPolicy(config).load_state_dict(load_file(folder / "model.safetensors"), strict=True))
+    print(reference.XVLAPolicy(config).load_state_dict(weights, strict=True))
 
 
 if __name__ == "__main__":
