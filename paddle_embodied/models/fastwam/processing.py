@@ -32,7 +32,7 @@ class StopAfterEnd(Transform):
         if sample.actions is None or sample.action_valid is None:
             return sample
         actions = sample.actions.copy()
-        actions[np.ix_(~sample.action_valid, self.dims)] = 0
+        actions[np.ix_(~sample.action_valid, np.array(self.dims))] = 0
         return sample.replace(actions=actions)
 
 
@@ -163,7 +163,9 @@ def _video_stream(samples: Sequence[Sample], noises: Sequence[Noise], layouts: L
         # A latent frame counts if any of the frames behind it is inside the episode.
         valid = np.asarray(sample.frame_valid)[1:].reshape(-1, TIME_STRIDE).any(axis=1)
         weight = config.video_loss_weight * float(flow.bell_weight(noise.video_sigma, config.video_shift))
-        weights.append(_mean_over(valid.repeat(len(future) // len(valid))[:, None], weight / future.shape[1]))
+        weights.append(
+            _mean_over(np.repeat(valid, len(future) // config.future_frames)[:, None], weight / future.shape[1])
+        )
     inputs, sigmas = zip(*(run for runs in parts.values() for run in runs), strict=True)
     return Stream(
         np.concatenate(inputs),
