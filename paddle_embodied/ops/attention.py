@@ -1,5 +1,6 @@
 """Attention over ranges: keys that a query does not see cost nothing."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from paddle import Tensor
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import native
 
-_PLAIN_QUERIES = 512  # at a time, which bounds the plain form's scores when no gradient is kept
+_PLAIN_QUERIES = 512  # at a time, which bounds the plain form's scores
 
 
 def attention(
@@ -33,44 +34,91 @@ def attention(
     scale = float(size**-0.5 if scale is None else scale)
     if native.handles(q, k, v, key_bias):
         return _Attention.apply(q, k, v, key_bias, ranges, scale)
-    return _plain_attention(q * scale, k, v, ranges, key_bias)
+    return _PlainAttention.apply(q * scale, k, v, key_bias, ranges)
 
 
-def _plain_attention(q: Tensor, k: Tensor, v: Tensor, ranges: Ranges, key_bias: Tensor | None) -> Tensor:
+def _blocks(ranges: Ranges, queries: int) -> Iterator[tuple[slice, Tensor | None, np.ndarray | None]]:
+    """Every query once, in order: its rows, the keys that any of them sees, and which sees which if not all do."""
     segments, runs, _ = ranges.tables
-    pieces, done = [], 0
+    done = 0
     for start, end, first_run, last_run in sorted(segments.tolist()):
         if start > done:
-            pieces.append(q[done:start] * 0)
+            yield slice(done, start), None, None
         seen = np.concatenate([np.arange(run[0], run[1]) for run in runs[first_run:last_run]])
         reach = np.concatenate([np.full(run[1] - run[0], run[2]) for run in runs[first_run:last_run]])
         index = paddle.to_tensor(seen)
-        keys, values = paddle.gather(k, index), paddle.gather(v, index)
-        bias = None if key_bias is None else paddle.gather(key_bias, index)
         for first in range(start, end, _PLAIN_QUERIES):
             last = min(end, first + _PLAIN_QUERIES)
-            visible = seen <= np.arange(first, last)[:, None] + reach
-            pieces.append(_dense_attention(q[first:last], keys, values, visible, bias))
+            sees_all = (seen <= first + reach).all()
+            yield slice(first, last), index, None if sees_all else seen <= np.arange(first, last)[:, None] + reach
         done = end
-    if done < q.shape[0] or not pieces:
-        pieces.append(q[done:] * 0)
-    return paddle.concat(pieces)
+    if done < queries or not done:
+        yield slice(done, queries), None, None
 
 
-def _dense_attention(q: Tensor, k: Tensor, v: Tensor, visible: np.ndarray, bias: Tensor | None) -> Tensor:
-    queries, heads, size = q.shape
-    key_heads = k.shape[1]
-    grouped = q.transpose([1, 0, 2]).reshape([key_heads, -1, size])
-    scores = paddle.matmul(grouped, k.transpose([1, 2, 0])).reshape([heads, queries, -1]).astype("float32")
+def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
+    """[tokens, heads, size] as [key heads, sharing heads * tokens, size]."""
+    return x.transpose([1, 0, 2]).reshape([key_heads, -1, x.shape[2]])
+
+
+def _by_token(x: Tensor, heads: int) -> Tensor:
+    return x.reshape([heads, -1, x.shape[2]]).transpose([1, 0, 2])
+
+
+def _weigh(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, index: Tensor, visible: np.ndarray | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A block's queries, keys, values and softmax weights, all by key head."""
+    queries, keys, values = (_by_key_head(x, k.shape[1]) for x in (q, paddle.gather(k, index), paddle.gather(v, index)))
+    scores = paddle.matmul(queries, keys, transpose_y=True).reshape([q.shape[1], q.shape[0], -1]).astype("float32")
     if bias is not None:
-        scores = scores + bias
-    if visible.all():
+        scores = scores + paddle.gather(bias, index)
+    if visible is None:
         weights = paddle.nn.functional.softmax(scores)
     else:
         mask = paddle.to_tensor(visible.astype(np.float32))
         weights = paddle.nn.functional.softmax(scores + (mask - 1) * 1e9) * mask
-    mixed = paddle.matmul(weights.astype(v.dtype).reshape([key_heads, -1, k.shape[0]]), v.transpose([1, 0, 2]))
-    return mixed.reshape([heads, queries, size]).transpose([1, 0, 2])
+    return queries, keys, values, weights.reshape([*queries.shape[:2], -1])
+
+
+class _PlainAttention(paddle.autograd.PyLayer):
+    """The backward pass computes each block's weights again. Kept, they would grow with the square of the length."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, ranges: Ranges) -> Tensor:
+        native.note_inputs(ctx, q, k, v, bias)
+        ctx.save_for_backward(q, k, v)
+        ctx.bias, ctx.ranges, pieces = bias, ranges, []
+        for rows, index, visible in _blocks(ranges, q.shape[0]):
+            if index is None:
+                pieces.append(paddle.zeros_like(q[rows], v.dtype))
+                continue
+            *_, values, weights = _weigh(q[rows], k, v, bias, index, visible)
+            pieces.append(_by_token(paddle.matmul(weights.astype(v.dtype), values), q.shape[1]).astype(v.dtype))
+        return paddle.concat(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        inputs = ctx.saved_tensor()
+        q, k, v, d_out = (item.astype("float32") for item in (*inputs, d_out))
+        d_q, d_k, d_v = [], paddle.zeros_like(k), paddle.zeros_like(v)
+        for rows, index, visible in _blocks(ctx.ranges, q.shape[0]):
+            if index is None:
+                d_q.append(paddle.zeros_like(q[rows]))
+                continue
+            queries, keys, values, weights = _weigh(q[rows], k, v, ctx.bias, index, visible)
+            d_mixed = _by_key_head(d_out[rows], k.shape[1])
+            d_weights = paddle.matmul(d_mixed, values, transpose_y=True)
+            d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True))
+            d_q.append(_by_token(paddle.matmul(d_scores, keys), q.shape[1]))
+            d_k = _add_rows(d_k, index, paddle.matmul(d_scores, queries, transpose_x=True))
+            d_v = _add_rows(d_v, index, paddle.matmul(weights, d_mixed, transpose_x=True))
+        found = zip((paddle.concat(d_q), d_k, d_v), inputs, strict=True)
+        return native.gradients(ctx, *(gradient.astype(item.dtype) for gradient, item in found), None)
+
+
+def _add_rows(total: Tensor, index: Tensor, by_key_head: Tensor) -> Tensor:
+    return paddle.scatter(total, index, paddle.gather(total, index) + by_key_head.transpose([1, 0, 2]))
 
 
 class _Attention(paddle.autograd.PyLayer):

@@ -42,9 +42,7 @@ def measure(form):
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak memory counter")
-def test_memory_grows_linearly_from_1000_to_10000_tokens(form, request):
-    if form == "plain":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the plain form keeps its scores for backward"))
+def test_memory_grows_linearly_from_1000_to_10000_tokens(form):
     peaks = measure(form)
     print(f"{form}: peak kB at {TOKENS} tokens: {peaks}")
     per_token = [peak / tokens for peak, tokens in zip(peaks, TOKENS, strict=True)]
