@@ -11,13 +11,13 @@ model:
 training:
   dataset_path: examples/metaworld/demos
   output_dir: outputs/quickstart
-  train_iters: 2500
+  train_iters: 5000
   global_batch_size: 32
   lr_base: 2e-3
   lr_warmup_iters: 100
   min_lr: 2e-5
   validation_episodes: 4
-  eval_interval: 500
+  eval_interval: 1000
   save_interval: 500
   keep_last: 1
   log_interval: 10
