@@ -84,4 +84,6 @@ def _rule(kind: str, group: dict[str, Any], index: int, parameter: Tensor) -> Ru
     l2 = internals.regularizer_strength(regularizer) if regularizer else group["regularization_coeff"] or 0.0
     clipped = group["grad_clip"] is not None and getattr(parameter, "need_clip", True)
     clip_group, clip_norm = (index, float(group["grad_clip"].clip_norm)) if clipped else (None, None)
-    return Rule(kind, factor, clip_group, clip_norm, float(group["rescale_grad"] or 1.0), float(l2), tuple(options.items()))
+    return Rule(
+        kind, factor, clip_group, clip_norm, float(group["rescale_grad"] or 1.0), float(l2), tuple(options.items())
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from paddle_embodied import export, load_config, load_policy
 from paddle_embodied.api.configs import family_class
@@ -29,7 +30,7 @@ class Family:
             path = f"{real}/gr1_sim_v20"
             mixture = [{"path": path, "episodes": [0, 1]}, {"path": path, "episodes": [4], "embodiment": "second"}]
             self.dotlist, self.flags = [f"data.mixture={json.dumps(mixture)}"], {}
-        elif real and name != "vlm_tiny":
+        elif real and not name.startswith("vlm"):
             self.flags = {"dataset_path": f"{real}/gr1_sim_v30_av1"}
 
     def settings(self, label, **flags):
@@ -87,8 +88,6 @@ def test_lora_trains_only_adapters_and_merges(family):
     base = after.read(f"{moved[0]}.weight").astype(np.float32)
     np.testing.assert_allclose(base, before.read(f"{moved[0]}.weight"), rtol=2**-8)
     assert (after.path / "adapter" / "adapter_model.safetensors").exists()
-    from safetensors.numpy import load_file
-
     merged = load_file(export(folder, family.folder / "merged") / "model.safetensors")
     config = load_config(family.name, **options).training
     update = after.read(f"{moved[0]}.lora.A") @ after.read(f"{moved[0]}.lora.B") * config.lora_alpha / config.lora_r
@@ -123,7 +122,7 @@ def test_an_export_acts_like_its_run(family, layout):
         f"from_run_{layout}", pretrained_checkpoint=family.folder / "alone", train_iters=1, save_interval=0
     )
     assert again == curves(from_run)
-    if family.name != "vlm_tiny":
+    if not family.name.startswith("vlm"):
         np.testing.assert_array_equal(two_chunks(exported), two_chunks(family.folder / "alone"))
 
 
