@@ -1,14 +1,18 @@
 """Moves flat buffers between ranks. This is the one file that knows Gloo from NCCL."""
 
 import collections
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from paddle_embodied.distributed.switchboard import own_host
 from paddle_embodied.ops import internals
+
+_FIRST_GROUP_ID = 1_000_000  # clear of those that Paddle gives out
 
 
 class Transfer(NamedTuple):
@@ -37,17 +41,35 @@ def _bytes(tensor: Tensor) -> int:
 class Team:
     """Some ranks and their own process group, which nothing else uses. Tensors are dense and flat."""
 
-    def __init__(self, partition: Sequence[Sequence[int]], rank: int, trace: collections.deque[Transfer]) -> None:
-        """Every rank builds every team of the partition, and keeps the one that it is in."""
-        self.trace = trace
-        for ranks in map(sorted, partition):
-            group = dist.new_group(ranks) if len(ranks) > 1 else None
-            if group is not None:
-                dist.barrier()  # Gloo groups made back to back race each other
-            if rank in ranks:
-                self.size, self.index = len(ranks), ranks.index(rank)
-                self.backend: Any = group and group.process_group
-        self.is_gloo = self.size > 1 and self.backend.name().upper() == "GLOO"
+    def __init__(
+        self,
+        partition: Sequence[Sequence[int]],
+        number: int,
+        meet: Callable[..., list],
+        trace: collections.deque[Transfer],
+    ) -> None:
+        """Every rank gives the same partition and `number`, and gets the team that it is in."""
+        ranks = next(sorted(ranks) for ranks in partition if dist.get_rank() in ranks)
+        self.size, self.index, self.trace = len(ranks), ranks.index(dist.get_rank()), trace
+        self.is_gloo = self.size > 1 and dist.get_backend().upper() == "GLOO"
+        self.backend: Any = None
+        if self.is_gloo:
+            self.backend = self._gloo_group(ranks[0], number, meet)
+        elif self.size > 1:
+            meet("making a process group")
+            groups = [dist.new_group(sorted(members)) for members in partition]
+            self.backend = next(group for group in groups if group.is_member()).process_group
+
+    def _gloo_group(self, leader: int, number: int, meet: Callable[..., list]) -> Any:
+        """It meets in a store of its own. `new_group` reuses keys, so a quick rank may dial an old group's ports."""
+        store, address = None, None
+        if self.index == 0:
+            with socket.create_server(("", 0)) as probe:
+                address = own_host(), probe.getsockname()[1]
+            store = internals.open_store(*address, is_host=True)
+        host, port = meet("making a process group", address)[leader]
+        store = store or internals.open_store(host, port, is_host=False)
+        return internals.gloo_group(store, self.index, self.size, _FIRST_GROUP_ID + number)
 
     def _note(self, kind: str, tensor: Tensor, passes: int = 1) -> None:
         self.trace.append(Transfer(kind, self.size, passes * _bytes(tensor) * (self.size - 1) / self.size))

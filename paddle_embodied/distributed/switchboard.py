@@ -24,6 +24,12 @@ class RankError(UserError):
     """Another rank died, is too late, or does something else."""
 
 
+def own_host() -> str:
+    """Where the other ranks reach this one."""
+    is_one_node = os.environ.get("PADDLE_LOCAL_SIZE") == os.environ["PADDLE_TRAINERS_NUM"]
+    return "127.0.0.1" if is_one_node else os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+
+
 class _Line:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -47,8 +53,7 @@ class Switchboard:
         self.lines: dict[int, _Line] = {}
         store, key = internals.store(), "paddle_embodied/switchboard"
         if rank == 0:
-            alone = int(os.environ.get("PADDLE_LOCAL_SIZE", 0)) == size
-            host = "127.0.0.1" if alone else os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+            host = own_host()
             with socket.create_server((host, 0), backlog=size) as server:
                 token = secrets.token_hex(16)
                 store.set(key, json.dumps([host, server.getsockname()[1], token]))

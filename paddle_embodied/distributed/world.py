@@ -53,8 +53,7 @@ class World:
     def team(self, partition: Sequence[Sequence[int]]) -> Team:
         key = repr(sorted(map(sorted, partition)))
         if key not in self._teams:
-            self.meet("making a process group")
-            self._teams[key] = Team(partition, self.rank, self.trace)
+            self._teams[key] = Team(partition, len(self._teams), self.meet, self.trace)
         return self._teams[key]
 
     def mesh(self, shard_size: int | None = None) -> Any:

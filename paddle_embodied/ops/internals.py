@@ -81,8 +81,12 @@ def store() -> Any:
     return core.create_or_get_global_tcp_store()
 
 
-def paddle_auto_dp() -> bool:
-    return auto_dp_utils._enable_auto_dp_mode
+def open_store(host: str, port: int, is_host: bool) -> Any:
+    return core.TCPStore(host, port, is_host, 0, 900)  # for 0 ranks, so that the host does not wait for the others
+
+
+def gloo_group(store: Any, rank: int, size: int, group_id: int) -> Any:
+    return core.ProcessGroupGloo.create(store, rank, size, group_id)
 
 
 def set_paddle_auto_dp(enabled: bool) -> None:
