@@ -11,7 +11,7 @@ model:
 training:
   dataset_path: examples/metaworld/demos
   output_dir: outputs/quickstart
-  train_iters: 5000
+  train_iters: 3300
   global_batch_size: 32
   lr_base: 2e-3
   lr_warmup_iters: 100
