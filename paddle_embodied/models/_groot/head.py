@@ -119,11 +119,11 @@ class ActionHead(nn.Layer):
             for _ in range(size.context_layers)
         )
         self.state_encoder = CategoryMLP(size.slots, state_width, hidden, width, std)
-        self.mask_token = normal_parameter(self, [1, 1, width], 0.02) if learns_mask else None
         self.action_encoder = ActionEncoder(size.slots, action_width, width, std)
         # Scaled by their inputs, or the time's code would drown a few state and action dimensions.
         self.state_encoder.layer1 = CategoryLinear(size.slots, state_width, hidden, 2 * state_width**-0.5)
         self.action_encoder.W1 = CategoryLinear(size.slots, action_width, width, 2 * action_width**-0.5)
+        self.mask_token = normal_parameter(self, [1, 1, width], 0.02) if learns_mask else None
         self.position_embedding = Embedding(size.positions, width, std)
         self.time = MLP(TIME_WIDTH, width, "silu", width)
         self.blocks = nn.LayerList(
