@@ -1,6 +1,6 @@
 """Measures auto-DP's memory, its scaling and its checkpoints under kills.
 
-python tools/benchmarks/sharding.py memory    # about 5 minutes
+python tools/benchmarks/sharding.py memory    # about 20 minutes
 python tools/benchmarks/sharding.py scaling   # about 3 minutes, on an idle machine with two cores or more
 python tools/benchmarks/sharding.py kills     # about 8 minutes
 """
