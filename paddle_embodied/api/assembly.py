@@ -34,6 +34,7 @@ from paddle_embodied.data.mixture import check_cameras
 from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.distributed.world import world
 from paddle_embodied.nn.lora import add_adapters
+from paddle_embodied.ops.arrays import has_gpu, upload_ahead
 from paddle_embodied.training import preparing, run_folder
 from paddle_embodied.training.logs import open_logs
 from paddle_embodied.training.trainer import EMA
@@ -51,7 +52,6 @@ def trainable_policy(family: Family, config: TrainingConfig) -> Any:
         with paddle.LazyGuard():
             add_adapters(policy, config)
     preparing.freeze_modules(policy, config)
-    preparing.enable_recomputation(policy, config)
     return policy
 
 
@@ -61,7 +61,8 @@ class Run:
         training = config.training
         trainer_class = TRAINERS[training.trainer_type]
         self.mesh = self.world.mesh(training.hsdp_shard_size)
-        if training.deterministic_mode and paddle.get_device() != "cpu":
+        require(has_gpu() or not training.cuda_graphs, "--cuda-graphs needs a GPU, and Paddle sees none. Leave it out.")
+        if training.deterministic_mode and has_gpu():
             paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
         resumed = run_folder.checkpoint_to_resume(folder, self.world) if training.resume else None
         self.batch_size = training.samples_per_step(self.world.size)
@@ -90,6 +91,7 @@ class Run:
         if earlier:
             check_cameras(earlier.robots, list(self.data.family.robots.values()))
         self.policy = trainable_policy(self.data.family, self.config.training)
+        preparing.enable_recomputation(self.policy, self.config.training)
         self.policy.encoders = self.encoders = Encoders(self.data.family)
         cache = getattr(self.config.data, "feature_cache", None)
         self.cache = self.encoders.cache(cache) if cache else None
@@ -173,7 +175,8 @@ class Run:
             self.batch_maker(source, is_training), orders, workers, training.dataloader_multiprocessing_context
         )
         with contextlib.closing(loader):
-            yield from dist.shard_dataloader(loader, self.mesh, shard_dims="dp", is_dataset_splitted=True)
+            uploaded = upload_ahead(loader) if has_gpu() else loader
+            yield from dist.shard_dataloader(uploaded, self.mesh, shard_dims="dp", is_dataset_splitted=True)
 
     def training_steps(self) -> Generator[list[Batch], None, None]:
         training, data, trainer = self.config.training, self.data, self.trainer

@@ -11,12 +11,11 @@ import numpy as np
 import paddle
 
 from paddle_embodied import __version__, ops
-from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.distributed.world import World, world
-from paddle_embodied.ops import native
+from paddle_embodied.ops import native, trials
+from paddle_embodied.ops.arrays import has_gpu
 
 _PACKAGES = ("numpy", "av", "pyarrow", "safetensors", "tokenizers", "opencv-python-headless", "websockets")
-_TOKENS, _WIDTH = 96, 32
 
 
 class Finding(NamedTuple):
@@ -25,40 +24,16 @@ class Finding(NamedTuple):
     is_fine: bool = True
 
 
-def _operations() -> dict[str, Callable[..., Any]]:
-    """Each takes two [tokens, width] tensors."""
-    ranges, heads = Ranges([(0, 40, 0, 40, True), (40, _TOKENS, 20, _TOKENS)]), [_TOKENS, 2, _WIDTH // 2]
-    angles = paddle.linspace(0, 9, _TOKENS * _WIDTH // 4).reshape([_TOKENS, -1])
-    return {
-        "linear": lambda x, y: ops.linear(x, y[:_WIDTH], y[0]),
-        "attention": lambda x, y: ops.attention(x.reshape(heads), y.reshape(heads), (x * y).reshape(heads), ranges),
-        "rms norm": lambda x, y: ops.rms_norm(x, y[0]),
-        "layer norm": lambda x, y: ops.layer_norm(x, y[0], y[1]),
-        "gated residual": lambda x, y: ops.gated_residual(x, y, y[0]),
-        "activation": lambda x, y: ops.activation(x, "gelu_tanh", y),
-        "rotary": lambda x, y: ops.rotary((x * y).reshape(heads), angles.cos(), angles.sin()),
-    }
-
-
-def _against_plain_form(operation: Callable[..., Any]) -> float:
-    results = []
-    for plain in (False, True):
-        values = np.random.default_rng(0).standard_normal((2, _TOKENS, _WIDTH), np.float32)
-        inputs = [paddle.to_tensor(item, stop_gradient=False) for item in values]
-        with ops.plain_forms(plain):
-            output = operation(*inputs)
-        output.sin().sum().backward()
-        results.append([item.numpy() for item in (output, *(item.grad for item in inputs))])
-    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in zip(*results, strict=True))
-
-
 def _collective_error(ranks: World, kind: str) -> float:
     team, count = ranks.everyone, ranks.size
     flat = paddle.full([4 * count], ranks.rank + 1.0)
     ranks.meet(kind)
-    result = getattr(team, kind)(flat)
+    if kind == "broadcast":
+        team.broadcast(flat)
+    else:
+        flat = getattr(team, f"start_{kind}")(flat)()
     wanted = {"broadcast": 1, "all_gather": np.arange(1, count + 1).repeat(4)}.get(kind, count * (count + 1) / 2)
-    return max(ranks.meet(kind, float(np.abs((flat if result is None else result).numpy() - wanted).max())))
+    return max(ranks.meet(kind, float(np.abs(flat.numpy() - wanted).max())))
 
 
 def _tried(name: str, error_of: Callable[..., float], *arguments: Any) -> Finding:
@@ -88,7 +63,8 @@ def diagnose() -> Iterator[Finding]:
     yield Finding("packages", ", ".join(f"{name} {versions.get(name, 'absent')}" for name in _PACKAGES))
     yield Finding("C++ kernels", Path(library._name).name.partition("-")[0] if library else "none: plain Paddle runs")
     yield Finding("matrix rate", f"{_matrix_rate():.0f} GFLOP/s on each rank")
-    for name, operation in _operations().items():
-        yield _tried(name, _against_plain_form, operation)
+    faults = trials.try_gpu_paths() if has_gpu() else {k: trials.fault_of(v) for k, v in trials.CPU_TRIALS.items()}
+    for name, fault in faults.items():
+        yield Finding(name, f"FAILED: {fault}" if fault else "ok", not fault)
     for kind in ("broadcast", "all_reduce", "all_gather", "reduce_scatter") if ranks.size > 1 else ():
         yield _tried(f"{kind}, {ranks.size} ranks", _collective_error, ranks, kind)

@@ -5,7 +5,7 @@ from paddle import Tensor, nn
 
 from paddle_embodied import ops
 from paddle_embodied.backbones.florence_sizes import BartSize
-from paddle_embodied.nn.dropout import attention_within_samples, dropped
+from paddle_embodied.nn.dropout import attention_within_samples
 from paddle_embodied.nn.layers import Embedding, LayerNorm, Linear
 
 _EPSILON = 1e-5
@@ -27,9 +27,9 @@ class BartLayer(nn.Layer):
     def forward(self, x: Tensor) -> Tensor:
         rate = self.size.dropout * self.training
         mixed = attention_within_samples(self.q_proj(x), self.k_proj(x), self.v_proj(x), self.size.heads, rate)
-        x = self.self_attn_layer_norm(x + dropped(self.out_proj(mixed), rate))
-        hidden = dropped(ops.activation(self.fc1(x), "gelu"), rate)
-        return self.final_layer_norm(x + dropped(self.fc2(hidden), rate))
+        x = self.self_attn_layer_norm(x + ops.dropout(self.out_proj(mixed), rate))
+        hidden = ops.dropout(ops.activation(self.fc1(x), "gelu"), rate)
+        return self.final_layer_norm(x + ops.dropout(self.fc2(hidden), rate))
 
 
 class BartEncoder(nn.Layer):
@@ -48,7 +48,7 @@ class BartEncoder(nn.Layer):
         text = text * (1 - is_padding) + text.detach() * is_padding
         x = paddle.concat([image.astype(text.dtype), text], axis=1)
         x = self.layernorm_embedding(x + self.embed_positions(paddle.arange(x.shape[1]) + _FIRST_POSITION))
-        x = dropped(x, self.size.dropout * self.training)
+        x = ops.dropout(x, self.size.dropout * self.training)
         for layer in self.layers:
             x = layer(x)
         return x

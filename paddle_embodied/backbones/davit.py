@@ -15,6 +15,7 @@ from paddle_embodied.nn.dropout import dropped_path
 from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, constant_parameter, normal_parameter
 from paddle_embodied.nn.positions import Angles
 from paddle_embodied.ops import grids
+from paddle_embodied.ops.arrays import constant
 
 _EPSILON = 1e-5
 _FRAME_POSITIONS = 100
@@ -84,10 +85,10 @@ class WindowAttention(nn.Layer):
         images, rows, columns, width = x.shape
         windows = cut_into_windows(images, rows, columns, self.side)
         tokens = paddle.concat([x.reshape([-1, width]), paddle.zeros([1, width], x.dtype)])
-        projected = self.qkv(paddle.gather(tokens, paddle.to_tensor(windows.order)))
+        projected = self.qkv(paddle.gather(tokens, constant(windows.order)))
         q, k, v = (part.reshape([-1, self.heads, width // self.heads]) for part in projected.split(3, axis=1))
-        mixed = ops.attention(q, k, v, windows.ranges, key_bias=paddle.to_tensor(windows.key_bias))
-        return self.proj(paddle.gather(mixed, paddle.to_tensor(windows.back)).reshape(x.shape))
+        mixed = ops.attention(q, k, v, windows.ranges, key_bias=constant(windows.key_bias))
+        return self.proj(paddle.gather(mixed, constant(windows.back)).reshape(x.shape))
 
 
 class ChannelAttention(nn.Layer):
@@ -101,10 +102,10 @@ class ChannelAttention(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         images, rows, columns, _ = x.shape
-        grouped = self.qkv(x).reshape([images, rows * columns, 3 * self.groups, -1]).transpose([0, 2, 1, 3])
+        grouped = ops.permuted(self.qkv(x).reshape([images, rows * columns, 3 * self.groups, -1]), [0, 2, 1, 3])
         q, k, v = grouped.split(3, axis=1)
         weights = functional.softmax(paddle.matmul(q, k, transpose_x=True) * (rows * columns) ** -0.5)
-        return self.proj(paddle.matmul(v, weights, transpose_y=True).transpose([0, 2, 1, 3]).reshape(x.shape))
+        return self.proj(ops.permuted(paddle.matmul(v, weights, transpose_y=True), [0, 2, 1, 3]).reshape(x.shape))
 
 
 class Block(nn.Layer):
@@ -172,7 +173,7 @@ class Projector(nn.Layer):
 
     def forward(self, grid: Tensor) -> Tensor:
         images, rows, columns, width = grid.shape
-        row, column = (paddle.to_tensor(index.ravel()) for index in np.indices((rows, columns)))
+        row, column = (constant(index.ravel()) for index in np.indices((rows, columns)))
         places = paddle.concat([self.column_embeddings(column), self.row_embeddings(row)], axis=1)
         x = grid.reshape([images, -1, width]) + (places + self.frame_codes[:1])
         return self.image_proj_norm(self.image_projection(paddle.concat([x.mean(1, keepdim=True), x], axis=1)))

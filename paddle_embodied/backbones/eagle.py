@@ -2,6 +2,7 @@
 
 from paddle import Tensor, nn
 
+from paddle_embodied import ops
 from paddle_embodied.backbones.eagle_layout import MERGE, EagleInput
 from paddle_embodied.backbones.siglip import EncoderLayer, ResizedPositions
 from paddle_embodied.backbones.sizes import SiglipSize
@@ -18,7 +19,7 @@ class Connector(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         squares = x.reshape([-1, MERGE**2, x.shape[1]])
-        return self.mlp(self.norm(squares.transpose([0, 2, 1]).flatten(1)))
+        return self.mlp(self.norm(ops.permuted(squares, [0, 2, 1]).flatten(1)))
 
 
 class EagleVision(nn.Layer):

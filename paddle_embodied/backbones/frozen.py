@@ -39,6 +39,9 @@ class WanVideo(Encoder):
 
         return WeightMap(vae_tensors(layer.encoder, "encoder.") | vae_tensors(layer.decoder, "decoder."))
 
+    def feature_shape(self, inputs: np.ndarray) -> tuple[int, ...]:
+        return self.size.latent_shape(*inputs.shape[:3])
+
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         return layer.encoder(_tensor(inputs[None]))[0]
 
@@ -59,6 +62,9 @@ class Umt5Text(Encoder):
 
         return weight_map(layer)
 
+    def feature_shape(self, inputs: np.ndarray) -> tuple[int, ...]:
+        return len(inputs), self.size.width
+
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         return layer(_tensor(inputs), [len(inputs)])
 
@@ -78,6 +84,9 @@ class ClipImage(Encoder):
         from paddle_embodied.backbones.clip import weight_map
 
         return weight_map(layer)
+
+    def feature_shape(self, inputs: np.ndarray) -> tuple[int, ...]:
+        return self.size.tokens, self.size.width
 
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         patch, across = self.size.patch, len(inputs) // self.size.patch

@@ -151,7 +151,7 @@ class WanBlock(nn.Layer):
         if outputs == 0:
             return None, own
         if outputs is not None and outputs < x.shape[0]:
-            x, normed, layout = x[:outputs], normed[:outputs], layout.first(outputs)
+            x, normed, layout = ops.part(x, 0, outputs), ops.part(normed, 0, outputs), layout.first(outputs)
         seen = own if past is None else join_key_values(past, own)
         x = ops.gated_residual(x, self.self_attn(normed, seen, layout), gate, layout.groups)
         x = x + self.cross_attn(self.norm3(x), context, layout)
@@ -172,7 +172,7 @@ class WanHead(nn.Layer):
         if not project:
             return x
         # Upstream reads a patch channel first, and writes it channel last.
-        return self.head(x).reshape([x.shape[0], PATCH**2, -1]).transpose([0, 2, 1]).reshape([x.shape[0], -1])
+        return ops.permuted(self.head(x).reshape([x.shape[0], PATCH**2, -1]), [0, 2, 1]).reshape([x.shape[0], -1])
 
 
 class ImageEmbedding(nn.Layer):

@@ -20,7 +20,7 @@ from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import constant_parameter, freeze, normal_parameter
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.convolution import convolution
+from paddle_embodied.ops.convolution import NORM_EPSILON, convolution
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _PIECE = 1 << 24  # a long clip goes through in pieces whose widest activation has about this many values
@@ -56,14 +56,19 @@ class Convolution(nn.Layer):
         self.weight = normal_parameter(self, [outputs, inputs, *self.kernel], (inputs * math.prod(kernel)) ** -0.5)
         self.bias = constant_parameter(self, [outputs], 0.0)
 
-    def forward(self, x: Tensor, stream: Stream | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, stream: Stream | None = None, norm: "ChannelNorm | None" = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """With `norm`, it reads silu(norm(x))."""
         after = (0, self.kernel[1] // 2, self.kernel[2] // 2)
         before = list(after) if max(self.stride) == 1 else [0, 0, 0]
         if stream is not None:
             frames, reach = x.shape[1], self.kernel[0] - 1
             x = stream.extend(self, x, reach)
             before[0] = reach - (x.shape[1] - frames)
-        return convolution(x, internals.local(self.weight), internals.local(self.bias), self.stride, before, after)
+        weight, bias = internals.local(self.weight), internals.local(self.bias)
+        gain = None if norm is None else internals.local(norm.gamma)
+        return convolution(x, weight, bias, self.stride, before, after, gain, residual)
 
 
 class ChannelNorm(nn.Layer):
@@ -73,7 +78,7 @@ class ChannelNorm(nn.Layer):
         self.gamma = constant_parameter(self, [width], 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, internals.local(self.gamma), epsilon=1e-24)
+        return ops.rms_norm(x, internals.local(self.gamma), epsilon=NORM_EPSILON)
 
 
 class ResidualBlock(nn.Layer):
@@ -84,9 +89,8 @@ class ResidualBlock(nn.Layer):
         self.conv_shortcut = Convolution(inputs, outputs, (1, 1, 1)) if inputs != outputs else None
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        y = self.conv1(ops.activation(self.norm1(x), "silu"), stream)
-        y = self.conv2(ops.activation(self.norm2(y), "silu"), stream)
-        return y + (x if self.conv_shortcut is None else self.conv_shortcut(x))
+        residual = x if self.conv_shortcut is None else self.conv_shortcut(x)
+        return self.conv2(self.conv1(x, stream, self.norm1), stream, self.norm2, residual)
 
 
 class Middle(nn.Layer):
@@ -187,7 +191,7 @@ class _Half(nn.Layer):
         self.norm_out, self.conv_out = ChannelNorm(last), Convolution(last, outputs, (3, 3, 3))
 
     def _head(self, x: Tensor, stream: Stream) -> Tensor:
-        return self.conv_out(ops.activation(self.norm_out(x), "silu"), stream)
+        return self.conv_out(x, stream, self.norm_out)
 
     @paddle.no_grad()
     def _in_pieces(
@@ -226,11 +230,11 @@ class WanEncoder(_Half):
 
     def _encode(self, x: Tensor, stream: Stream) -> Tensor:
         (clips, frames, height, width, _), fold = x.shape, self.size.fold
-        if fold > 1:  # ordered colour, column, row
-            cells = x.reshape([-1, fold, width // fold, fold, 3]).transpose([0, 2, 4, 3, 1])
-            x = cells.reshape([clips, frames, height // fold, width // fold, -1])
         if x.dtype == paddle.uint8:
-            x = paddle.scale(x.astype("float32"), 1 / 127.5, -1.0)
+            x = x.astype("float32").scale_(1 / 127.5, -1.0)
+        if fold > 1:  # ordered colour, column, row
+            cells = ops.permuted(x.reshape([-1, fold, width // fold, fold, 3]), [0, 2, 4, 3, 1])
+            x = cells.reshape([clips, frames, height // fold, width // fold, -1])
         x = self.conv_in(x.astype(self.conv_in.weight.dtype), stream)
         for stage in self.stages:
             x = stage(x, stream)

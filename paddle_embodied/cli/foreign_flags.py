@@ -40,7 +40,7 @@ REFUSED = {
         "ddp-init-sync ddp-bucket-cap-mb ddp-bucket-cap-mb-list ddp-gradient-as-bucket-view ddp-batched-grad-copy "
         "dynamo-optimize-ddp zero-parameters-as-bucket-view"
     ),
-    "Batches are packed and change shape, so there is no fixed graph to capture.": (
+    "Use --cuda-graphs, which records each micro-batch whose shapes come again.": (
         "cuda-graph-impl cuda-graph-scope cuda-graph-warmup-steps cuda-graph-pad-length cuda-graph-ddp-sync-in-graph "
         "cuda-graph-grad-sync-bucket-mb cuda-graph-grad-sync-impl cuda-graph-grad-sync-dtype"
     ),

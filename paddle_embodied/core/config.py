@@ -97,6 +97,8 @@ class TrainingConfig:
     manual_gc: bool = setting(False, "Turn Python's automatic garbage collection off.")
     manual_gc_interval: int = setting(0, "With --manual-gc, collect every N steps.", least=0)
     trainer_type: str = setting("default", "A name given to `register_trainer`.")
+    compile: bool = setting(False, "Compile the element-wise operations, with CINN if Paddle has it. For GPUs.")
+    cuda_graphs: bool = setting(False, "Replay batches of the same shapes as CUDA graphs. Not at stage 3.")
     # Learning rate
     lr_base: float = setting(2.5e-5, "Peak learning rate.", least=0)
     lr_group: dict[str, float] = setting({}, "Rates by layer path, as a.b=1e-4,a=1e-5. The first match wins.")
@@ -173,6 +175,11 @@ class TrainingConfig:
     rank_timeout: float = setting(1800.0, "Seconds to wait for a late rank.", least=1)
 
     def __post_init__(self) -> None:
+        recomputes = self.recompute or self.activation_checkpoint_module_patterns
+        require(
+            not self.cuda_graphs or (self.sharding_stage < 3 and not recomputes),
+            "--cuda-graphs cannot record stage 3 or recomputation. Turn it off, or use stage 2 without recomputing.",
+        )
         require(
             self.hsdp_shard_size is None or self.sharding_stage > 0,
             "--hsdp-shard-size needs something to shard: add --sharding-stage 1, 2 or 3.",

@@ -40,6 +40,10 @@ class Encoder(abc.ABC):
     def weight_map(self, layer: Any) -> WeightMap: ...
 
     @abc.abstractmethod
+    def feature_shape(self, inputs: np.ndarray) -> tuple[int, ...]:
+        """Of what `encode` returns, for a dry run."""
+
+    @abc.abstractmethod
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         """The features of one input, as a tensor."""
 

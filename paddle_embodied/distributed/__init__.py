@@ -7,12 +7,13 @@ from typing import Any
 
 import paddle.distributed
 
-from paddle_embodied.distributed.layers import full_state_dict, on_local_tensors, shard_layer
+from paddle_embodied.distributed.layers import full_state_dict, shard_layer
 from paddle_embodied.distributed.loader import shard_dataloader
 from paddle_embodied.distributed.one_line import disable_auto_dp, enable_auto_dp
 from paddle_embodied.distributed.optimizer import ShardedOptimizer, shard_optimizer
 from paddle_embodied.distributed.scalars import barrier, global_count, global_mean
 from paddle_embodied.distributed.stages import ShardingStage0, ShardingStage1, ShardingStage2, ShardingStage3
+from paddle_embodied.ops.local import on_local_tensors
 
 __all__ = [
     "ShardedOptimizer",

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.errors import require
+from paddle_embodied.distributed.collectives import Result
 from paddle_embodied.distributed.conductor import Phase
 from paddle_embodied.distributed.stages import Layout
 from paddle_embodied.ops import internals
@@ -69,6 +70,9 @@ class Bucket:
         self.replica: Tensor | None = None
         self.gradient: Tensor | None = None
         self.arrived: set[Member] = set()  # whose `.grad` is waiting to be reduced
+        self._arriving: Result | None = None  # a reduced shard that is not yet in `gradient`
+        self._collecting: Tensor | None = None  # the next Partial buffer, once a gradient has been written into it
+        self._lent: set[Member] = set()
         self.number = self.conductor.enrol(self)
 
     def pieces(self) -> Iterator[Piece]:
@@ -115,7 +119,8 @@ class Bucket:
         shaped = internals.window(whole, member.start, member.end).reshape(member.parameter.shape)
         return self.layout.world.replicate(shaped, self.mesh)
 
-    def install(self, whole: Tensor) -> None:
+    def install(self, fetched: Result) -> None:
+        whole = fetched().astype("float32")
         for member in self.members:
             internals.refill(member.parameter, self._window(whole, member))
 
@@ -124,11 +129,11 @@ class Bucket:
             internals.free(member.parameter)
 
     def fetch(self, phase: Phase, position: float) -> Future:
-        """The whole buffer to compute with, in float32."""
+        """Its result is a function that gives the whole buffer."""
         if self.replica is None:
             return self.conductor.request(phase, position, self.number, "gather")
         ready: Future = Future()
-        ready.set_result(self.replica.astype("float32"))
+        ready.set_result(lambda: self.replica)
         return ready
 
     def read(self, slot: str) -> dict[str, Tensor]:
@@ -138,7 +143,7 @@ class Bucket:
         elif self.layout.shards.size == 1:
             whole = internals.local(self.slots[slot])
         else:
-            whole = self.conductor.wait(self.conductor.request(Phase.READING, 0, self.number, f"read {slot}"))
+            whole = self.conductor.wait(self.conductor.request(Phase.READING, 0, self.number, f"read {slot}"))()
         windows = {m.name: internals.window(whole, m.start, m.end).reshape(m.parameter.shape) for m in self.members}
         return {name: window.astype("float32").clone() for name, window in windows.items()}
 
@@ -170,10 +175,32 @@ class Bucket:
 
     # Gradients
 
+    def lend_room(self, member: Member) -> Tensor | None:
+        """The member's place in the next Partial buffer, for its first gradient. That then needs no copy."""
+        if self.dtype != "float32" or member in self._lent or member in self.arrived:
+            return None
+        if self._collecting is None:
+            self._collecting = paddle.empty([self.size], self.dtype)
+        self._lent.add(member)
+        return internals.window(self._collecting, member.start, member.end).reshape(member.parameter.shape)
+
+    def _lies_in_its_room(self, member: Member) -> bool:
+        gradient = member.parameter.grad
+        if self._collecting is None or not internals.has_memory(gradient):
+            return False
+        return internals.local(gradient).data_ptr() == self._collecting.data_ptr() + 4 * member.start
+
+    def forget_gradients(self) -> None:
+        self.gradient = self._arriving = None
+        for member in self.arrived:
+            member.parameter.clear_gradient(False)
+        self.arrived, self._lent, self._collecting = set(), set(), None
+
     def take_gradients(self) -> Tensor:
         """Moves the parameters' fake Replicate gradients into one Partial buffer. A missing one counts as zero."""
-        flat = paddle.empty([self.size], self.dtype)
-        done = 0
+        # Lent room that holds no parameter's gradient may still be in use, as when a layer runs twice.
+        in_place = self._lent if all(map(self._lies_in_its_room, self._lent)) else set()
+        flat, done = self._collecting if in_place else paddle.empty([self.size], self.dtype), 0
         for member in self.members:
             gradient = member.parameter.grad
             if internals.has_memory(gradient):
@@ -181,35 +208,43 @@ class Bucket:
                     not gradient.is_selected_rows(), f"{member.name} has a sparse gradient. Build it with sparse=False."
                 )
                 _zero(flat, done, member.start)
-                self.write(flat, member, gradient)
+                if member not in in_place:
+                    self.write(flat, member, gradient)
                 member.parameter.clear_gradient(False)
                 done = member.end
         _zero(flat, done, self.size)
-        self.arrived.clear()
+        self.arrived, self._lent, self._collecting = set(), set(), None
         return self.layout.as_partial(flat)
 
     def _reduce(self, partial: Tensor | None) -> None:
         flat = paddle.zeros([self.size], self.dtype) if partial is None else internals.local(partial)
-        if self.layout.level == 0:
-            self.layout.copies.all_reduce(flat)
-        shard = self.layout.shards.reduce_scatter(flat)
+        self.settle()
+        start = self.layout.shards.start_reduce_scatter if self.layout.level else self.layout.copies.start_all_reduce
+        self._arriving = start(flat)
+        if not self.layout.world.everyone.has_own_stream:
+            self.settle()
+
+    def settle(self) -> None:
+        """Adds the latest reduction to `gradient`."""
+        if self._arriving is None:
+            return
+        shard, self._arriving = self._arriving().astype("float32"), None
         if self.gradient is None:
             self.gradient = self.layout.as_shard(shard)
         else:
             internals.local(self.gradient).add_(shard)
 
-    def _gather(self, slot: str, whole: Tensor) -> Tensor:
+    def _gather(self, slot: str, whole: Tensor) -> Result:
         own = self.layout.shards.part(whole, self.layout.shards.index)
         shard = internals.local(self.slots[slot])
         if own.data_ptr() != shard.data_ptr():
             internals.copy_into(own, shard.astype(whole.dtype))
-        self.layout.shards.all_gather(whole)
-        return whole
+        return self.layout.shards.start_all_gather(whole)
 
-    def serve(self, action: str, payload: Any) -> Tensor | None:
+    def serve(self, action: str, payload: Any) -> Result | None:
         """Runs on the conductor's thread, on every rank at once."""
         if action == "gather":
-            return self._gather(WEIGHT, paddle.empty([self.size], self.dtype)).astype("float32")
+            return self._gather(WEIGHT, paddle.empty([self.size], self.dtype))
         if action.startswith("read "):
             return self._gather(action.removeprefix("read "), paddle.empty([self.size], "float32"))
         if action == "reduce":
@@ -217,7 +252,7 @@ class Bucket:
         elif action == "sum copies":
             self.layout.copies.all_reduce(internals.local(self.gradient))
         else:
-            self._gather(WEIGHT, self.replica)
+            self._gather(WEIGHT, self.replica)()
         return None
 
 

@@ -12,6 +12,8 @@ from paddle import Tensor
 from paddle_embodied.distributed.switchboard import own_host
 from paddle_embodied.ops import internals
 
+Result = Callable[[], Tensor]
+
 _FIRST_GROUP_ID = 1_000_000  # clear of those that Paddle gives out
 
 
@@ -71,6 +73,10 @@ class Team:
         store = store or internals.open_store(host, port, is_host=False)
         return internals.gloo_group(store, self.index, self.size, _FIRST_GROUP_ID + number)
 
+    @property
+    def has_own_stream(self) -> bool:
+        return self.size > 1 and not self.is_gloo
+
     def _note(self, kind: str, tensor: Tensor, passes: int = 1) -> None:
         self.trace.append(Transfer(kind, self.size, passes * _bytes(tensor) * (self.size - 1) / self.size))
 
@@ -84,34 +90,56 @@ class Team:
             self._note("broadcast", tensor)
             self.backend.broadcast(tensor, 0, True).wait()
 
-    def all_reduce(self, tensor: Tensor) -> None:
-        if self.size > 1:
-            self._note("all_reduce", tensor, passes=2)
-            self.backend.all_reduce(tensor, internals.SUM, True).wait()
+    # Each `start_` method returns a function that gives the result. Under NCCL the bytes move on a stream of their
+    # own, and only that function makes the computing stream wait for them. Gloo has finished by then.
 
-    def all_gather(self, whole: Tensor) -> None:
+    def _launch(self, name: str, *arguments: Any) -> Callable[[], Any]:
+        task = getattr(self.backend, name)(*arguments, self.is_gloo)
+        if self.is_gloo:
+            task.wait()
+        return (lambda: None) if self.is_gloo else task.wait
+
+    def start_all_reduce(self, tensor: Tensor) -> Result:
+        """In place."""
+        if self.size == 1:
+            return lambda: tensor
+        self._note("all_reduce", tensor, passes=2)
+        return _after(self._launch("all_reduce", tensor, internals.SUM), tensor)
+
+    def start_all_gather(self, whole: Tensor) -> Result:
         """Each rank has filled its own part of `whole`, and gets the others."""
-        if self.size == 1:
-            return
-        self._note("all_gather", whole)
-        if self.is_gloo:  # its all-gather goes through a copy, and takes twice as long
-            for owner in range(self.size):
-                self.backend.broadcast(self.part(whole, owner), owner, True).wait()
-        else:
-            self.backend.all_gather_into_tensor(whole, self.part(whole, self.index), True).wait()
+        if self.size > 1:
+            self._note("all_gather", whole)
+        if self.has_own_stream:
+            return _after(self._launch("all_gather_into_tensor", whole, self.part(whole, self.index)), whole)
+        for owner in range(self.size * self.is_gloo):  # its all-gather goes through a copy, and takes twice as long
+            self._launch("broadcast", self.part(whole, owner), owner)
+        return lambda: whole
 
-    def reduce_scatter(self, whole: Tensor) -> Tensor:
-        """This rank's part of the sum, in float32."""
+    def start_reduce_scatter(self, whole: Tensor) -> Result:
+        """This rank's part of the sum."""
         if self.size == 1:
-            return whole.astype("float32")
+            return lambda: whole
         self._note("reduce_scatter", whole)
         received = paddle.empty([whole.shape[0] // self.size], whole.dtype)
         if not self.is_gloo:
-            self.backend.reduce_scatter_tensor(received, whole, internals.SUM, True).wait()
-            return received.astype("float32")
+            return _after(self._launch("reduce_scatter_tensor", received, whole, internals.SUM), received)
         # Gloo has none. A scatter from each rank sends the same bytes, and is twice as fast as a reduce to each.
-        total = paddle.zeros(received.shape, "float32")
-        for source in range(self.size):
-            self.backend.scatter_tensor(received, whole, source, True).wait()
+        self._launch("scatter_tensor", received, whole, 0)
+        total = received.astype("float32")
+        received = paddle.empty(received.shape, whole.dtype)
+        for source in range(1, self.size):
+            self._launch("scatter_tensor", received, whole, source)
             total.add_(received.astype("float32"))
-        return total
+        return lambda: total
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self.start_all_reduce(tensor)()
+
+
+def _after(wait: Callable[[], Any], tensor: Tensor) -> Result:
+    def result() -> Tensor:
+        wait()
+        return tensor
+
+    return result

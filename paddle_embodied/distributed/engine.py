@@ -1,9 +1,10 @@
 """A model's buckets, and when their gradients go from fake Replicate through Partial to Shard."""
 
 import collections
+import contextlib
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,6 +21,7 @@ from paddle_embodied.distributed.partition import find_units, plan_buckets
 from paddle_embodied.distributed.stages import Layout, ShardingStage0
 from paddle_embodied.distributed.world import world
 from paddle_embodied.ops import internals
+from paddle_embodied.ops.linear import GRADIENT_ROOM
 
 
 class Engine:
@@ -39,6 +41,7 @@ class Engine:
         self.reduce_in_backward = self.layout.level >= 2
         self._reducing: Future | None = None
         self._is_end_hooked = False
+        self._is_observing = True
         self._in_this_pass: dict[Bucket, set[Member]] = collections.defaultdict(set)
         units = find_units(model, stage.units)
         self.buckets: list[Bucket] = []
@@ -59,6 +62,7 @@ class Engine:
                 # Weak, since Python's collector cannot see a cycle that passes through Paddle's C++ hooks.
                 hook = functools.partial(_gradient_arrived, weakref.ref(self), index, place)
                 internals.after_gradient(member.parameter, hook)
+                setattr(member.parameter, GRADIENT_ROOM, functools.partial(_room_wanted, weakref.ref(bucket), place))
 
     def _check(self, parameters: Mapping[str, Tensor], stage: ShardingStage0) -> None:
         narrow = [name for name, parameter in parameters.items() if parameter.dtype != paddle.float32]
@@ -84,9 +88,30 @@ class Engine:
 
     def _backward_is_running(self) -> None:
         self.gatherer.in_backward = True
-        if not self._is_end_hooked:
+        if self._is_observing and not self._is_end_hooked:
             self._is_end_hooked = True
             internals.after_backward(self._backward_ended)
+
+    @contextlib.contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Around `paddle.grad`, below stage 3. Its results may be given to `add_gradients` later."""
+        self._is_observing = False
+        try:
+            yield
+        finally:
+            self._is_observing = True
+            self.gatherer.release_all()
+
+    def add_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        """One for each of `members`, as if a backward pass had made them."""
+        by_member = dict(zip(self.members, gradients, strict=True))
+        with self.unobserved(), paddle.no_grad():
+            for bucket in reversed(self.trainable):
+                for member in bucket.members:
+                    if (gradient := by_member[member]) is not None:
+                        internals.add_gradient(member.parameter, gradient)
+                        self.note_gradient(bucket, member)
+        self._backward_ended(True)
 
     def note_gradient(self, bucket: Bucket, member: Member) -> None:
         self._backward_is_running()
@@ -129,6 +154,8 @@ class Engine:
         self._reduce_the_rest()
         flags = sum(member.has_gradient << place for place, member in enumerate(self.members))
         answers = self.conductor.meet("optimizer.step()", [hex(flags), report])
+        for bucket in self.trainable:
+            bucket.settle()
         for text, _ in answers:
             flags |= int(text, 16)
         for place, member in enumerate(self.members):
@@ -144,10 +171,7 @@ class Engine:
             self.conductor.meet("optimizer.clear_grad()")  # a slower rank may still be adding to this one's shards
         self._wait_for([self._reducing])
         for bucket in self.trainable:
-            bucket.gradient = None
-            for member in bucket.arrived:
-                member.parameter.clear_gradient(False)
-            bucket.arrived.clear()
+            bucket.forget_gradients()
         for member in self.members:
             member.has_gradient = False
 
@@ -171,3 +195,9 @@ def _gradient_arrived(reference: "weakref.ref[Engine]", index: int, place: int) 
     engine = reference()
     if engine is not None:
         engine.note_gradient(engine.trainable[index], engine.trainable[index].members[place])
+
+
+def _room_wanted(reference: "weakref.ref[Bucket]", place: int, parameter: Tensor) -> Tensor | None:
+    bucket = reference()
+    is_ours = bucket is not None and bucket.members[place].parameter is parameter  # not a deep copy of it
+    return bucket.lend_room(bucket.members[place]) if bucket is not None and is_ours else None

@@ -1,7 +1,7 @@
 """Puts a user's layer on the mesh, and moves its whole weights in and out."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied.core.errors import brief, require
-from paddle_embodied.core.trees import leaves, map_leaves
 from paddle_embodied.distributed.bucket import WEIGHT, Member
 from paddle_embodied.distributed.engine import Engine
 from paddle_embodied.distributed.world import world
@@ -126,26 +125,3 @@ def _set_state_dict(layer: nn.Layer, state_dict: Mapping[str, Any]) -> tuple[lis
             value = internals.local(value) if isinstance(value, Tensor) else paddle.to_tensor(value)
             internals.copy_into(internals.local(tensor), value.astype(tensor.dtype))
     return [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
-
-
-def on_local_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs `function` on dense tensors, with gradients: for the few operations that Paddle lacks for dtensors."""
-    convert = paddle.distributed.auto_parallel.api
-
-    def to_local(value: Any) -> Any:
-        is_dist = isinstance(value, Tensor) and value.is_dist()
-        return convert.dtensor_to_local(value, value.process_mesh, value.placements) if is_dist else value
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        model = next((tensor for tensor in leaves((args, kwargs), Tensor) if tensor.is_dist()), None)
-        result = function(*map_leaves(to_local, args), **map_leaves(to_local, kwargs))
-        if model is None:
-            return result
-        mesh, placements = model.process_mesh, model.placements
-        return map_leaves(
-            lambda x: convert.dtensor_from_local(x.contiguous(), mesh, placements) if isinstance(x, Tensor) else x,
-            result,
-        )
-
-    return wrapper

@@ -1,4 +1,4 @@
-"""Dropout, skipped branches and attention with dropout. A rate of 0 costs nothing."""
+"""Skipped branches, and attention with dropout. A rate of 0 costs nothing."""
 
 import paddle
 from paddle import Tensor
@@ -6,10 +6,6 @@ from paddle.nn import functional
 
 from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
-
-
-def dropped(x: Tensor, rate: float) -> Tensor:
-    return functional.dropout(x, rate) if rate else x
 
 
 def dropped_path(x: Tensor, rate: float) -> Tensor:

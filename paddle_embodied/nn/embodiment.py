@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle_embodied import ops
 from paddle_embodied.core.slots import Slots
 from paddle_embodied.nn.layers import Embedding, constant_parameter, normal_parameter
+from paddle_embodied.ops.arrays import constant
 
 
 class CategoryLinear(nn.Layer):
@@ -69,7 +70,7 @@ class DomainLinear(nn.Layer):
 def _used(slots: Slots, available: int) -> Tensor:
     if slots.used[-1] >= available:
         raise ValueError(f"Slot {slots.used[-1]} is asked of a layer that has {available}.")
-    return paddle.to_tensor(slots.used)
+    return constant(slots.used)
 
 
 def _linear_by_slot(x: Tensor, weights: Tensor, biases: Tensor, slots: Slots) -> Tensor:
@@ -79,7 +80,7 @@ def _linear_by_slot(x: Tensor, weights: Tensor, biases: Tensor, slots: Slots) ->
     if len(slots.counts) == 1:
         return ops.linear(x, weights.squeeze(0), biases.squeeze(0))
     if slots.order is not None:
-        x = paddle.gather(x, paddle.to_tensor(slots.order))
+        x = paddle.gather(x, constant(slots.order))
     parts = zip(x.split(slots.counts), weights.split(len(slots.counts)), biases.split(len(slots.counts)), strict=True)
     y = paddle.concat([ops.linear(rows, weight.squeeze(0), bias.squeeze(0)) for rows, weight, bias in parts])
-    return y if slots.order is None else paddle.gather(y, paddle.to_tensor(np.argsort(slots.order)))
+    return y if slots.order is None else paddle.gather(y, constant(np.argsort(slots.order)))

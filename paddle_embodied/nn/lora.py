@@ -1,6 +1,5 @@
 """Low-rank adapters on our linear layers."""
 
-import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
@@ -23,8 +22,7 @@ class Adapter(nn.Layer):
         self.scale, self.dropout = config.lora_alpha / rank, config.lora_dropout
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.dropout and self.training:
-            x = paddle.nn.functional.dropout(x, self.dropout)
+        x = ops.dropout(x, self.dropout * self.training)
         return ops.linear(ops.linear(x, self.A) * self.scale, self.B)
 
 

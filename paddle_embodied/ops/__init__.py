@@ -1,13 +1,27 @@
-"""Hot operations. Each function runs our C++ kernel on float32 CPU tensors, and plain Paddle otherwise.
+"""Hot operations. Each function runs our C++ kernel on a CPU, a fused one on a GPU, or else plain Paddle.
 
 Tokens are laid end to end: activations are [tokens, width] or [tokens, heads, head size], with no batch axis.
 """
 
 from paddle_embodied.ops.activation import activation
 from paddle_embodied.ops.attention import attention
+from paddle_embodied.ops.dropout import dropout
 from paddle_embodied.ops.linear import linear
 from paddle_embodied.ops.native import plain_forms
 from paddle_embodied.ops.norm import gated_residual, layer_norm, rms_norm
+from paddle_embodied.ops.rearranging import part, permuted
 from paddle_embodied.ops.rotary import rotary
 
-__all__ = ["activation", "attention", "gated_residual", "layer_norm", "linear", "plain_forms", "rms_norm", "rotary"]
+__all__ = [
+    "activation",
+    "attention",
+    "dropout",
+    "gated_residual",
+    "layer_norm",
+    "linear",
+    "part",
+    "permuted",
+    "plain_forms",
+    "rms_norm",
+    "rotary",
+]

@@ -1,5 +1,6 @@
 """Activations, alone or gating a second projection."""
 
+import math
 from typing import Any
 
 import paddle
@@ -7,6 +8,8 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from paddle_embodied.ops import native
+from paddle_embodied.ops.compiling import compiled
+from paddle_embodied.ops.gpu import trust
 
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -20,8 +23,16 @@ def activation(x: Tensor, kind: str, up: Tensor | None = None) -> Tensor:
     """kind(x), times `up` if given."""
     if up is not None and up.shape != x.shape:
         raise ValueError(f"The gate {x.shape} and what it gates {up.shape} differ in shape.")
+    if kind == "silu" and up is not None and up.dtype == x.dtype and trust.allows("gated activation", x):
+        return functional.swiglu(x, up)
+    if (result := compiled(_plain_activation, x, kind, up)) is not None:
+        return result
     if native.handles(x, up):
         return _Activation.apply(x, up, list(ACTIVATIONS).index(kind))
+    return _plain_activation(x, kind, up)
+
+
+def _plain_activation(x: Tensor, kind: str, up: Tensor | None) -> Tensor:
     activated = ACTIVATIONS[kind](x)
     return activated if up is None else activated * up
 
@@ -33,7 +44,7 @@ class _Activation(paddle.autograd.PyLayer):
         ctx.kind = kind
         ctx.save_for_backward(x, *([] if up is None else [up]))
         y = native.empty(x.shape, x)
-        native.call("activation", x, up, None, y, None, int(x.size), kind)
+        native.call("activation", x, up, None, y, None, math.prod(x.shape), kind)
         return y
 
     @staticmethod
@@ -41,5 +52,5 @@ class _Activation(paddle.autograd.PyLayer):
         x, *rest = ctx.saved_tensor()
         up = rest[0] if rest else None
         d_x, d_up = native.empty(x.shape, d_y), None if up is None else native.empty(x.shape, d_y)
-        native.call("activation", x, up, d_y, d_x, d_up, int(x.size), ctx.kind)
+        native.call("activation", x, up, d_y, d_x, d_up, math.prod(x.shape), ctx.kind)
         return native.gradients(ctx, d_x, d_up)

@@ -1,5 +1,9 @@
 """Between NumPy arrays and tensors, bfloat16 included."""
 
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +14,10 @@ from paddle import Tensor
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.ops import internals
 
+_LARGEST_PINNED = 1 << 27  # bytes. Pinned memory is never given back, so large weights go the ordinary way
+_CONSTANTS = 256  # that stay on the device
+_kept: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("kept", default=None)
+
 
 def to_array(tensor: Tensor) -> np.ndarray:
     """This rank's values. A float32 CPU tensor shares its memory with the result."""
@@ -19,12 +27,54 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return tensor.numpy().view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else tensor.numpy()
 
 
+def has_gpu() -> bool:
+    return paddle.is_compiled_with_cuda() and paddle.get_device().startswith("gpu")
+
+
 def to_tensor(array: np.ndarray) -> Tensor:
+    """On this rank's device. A copy to a GPU goes through pinned memory, and the host does not wait for it."""
     if array.dtype == ml_dtypes.bfloat16:
-        return paddle.to_tensor(np.ascontiguousarray(array).view(np.uint16))  # which Paddle reads as bfloat16
-    return paddle.to_tensor(array.astype(np.int32) if array.dtype == np.uint16 else array)
+        array = np.ascontiguousarray(array).view(np.uint16)  # which Paddle reads as bfloat16
+    elif array.dtype == np.uint16:
+        array = array.astype(np.int32)
+    if has_gpu() and 0 < array.nbytes <= _LARGEST_PINNED:
+        return paddle.to_tensor(array, place="gpu_pinned").cuda(blocking=False)
+    return paddle.to_tensor(array)
+
+
+def constant(array: np.ndarray) -> Tensor:
+    """For an index or a table that a pass makes again and again: it is sent to the device once. Never change it."""
+    tensor = _uploaded(array.tobytes(), array.dtype, array.shape, paddle.get_device())
+    if (kept := _kept.get()) is not None:
+        kept.append(tensor)
+    return tensor.detach()  # beside dtensors, Paddle would turn the shared object into one
+
+
+@functools.lru_cache(_CONSTANTS)
+def _uploaded(values: bytes, dtype: np.dtype, shape: tuple[int, ...], device: str) -> Tensor:
+    return to_tensor(np.frombuffer(values, dtype).reshape(shape).copy())
+
+
+@contextlib.contextmanager
+def keeping_constants() -> Iterator[list[Tensor]]:
+    """Lists those used in the block. A CUDA graph reads their memory, and must keep it alive."""
+    token = _kept.set(kept := list[Tensor]())
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)
 
 
 def to_tensors(tree: Any) -> Any:
     """The nest with each numeric array as a tensor."""
     return map_leaves(lambda x: to_tensor(x) if isinstance(x, np.ndarray) and x.dtype.kind in "fiub" else x, tree)
+
+
+def upload_ahead(batches: Iterable[Any]) -> Iterator[Any]:
+    """As tensors, each sent to the device before the one ahead of it is used."""
+    ready: list[Any] = []
+    for batch in batches:
+        ready.append(to_tensors(batch))
+        if len(ready) > 1:
+            yield ready.pop(0)
+    yield from ready

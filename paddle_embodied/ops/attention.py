@@ -9,6 +9,9 @@ from paddle import Tensor
 
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import native
+from paddle_embodied.ops.arrays import constant, to_tensor
+from paddle_embodied.ops.gpu import trust
+from paddle_embodied.ops.gpu.attention import flash_attention
 
 _PLAIN_QUERIES = 512  # at a time, which bounds the plain form's scores
 
@@ -32,6 +35,8 @@ def attention(
     if ranges.queries > queries or ranges.keys > keys:
         raise ValueError(f"The ranges need {ranges.queries} queries and {ranges.keys} keys, not {queries} and {keys}.")
     scale = float(size**-0.5 if scale is None else scale)
+    if trust.is_on_gpu(q) and (mixed := flash_attention(q, k, v, ranges, scale, key_bias)) is not None:
+        return mixed
     if native.handles(q, k, v, key_bias):
         return _Attention.apply(q, k, v, key_bias, ranges, scale)
     return _PlainAttention.apply(q * scale, k, v, key_bias, ranges)
@@ -46,7 +51,7 @@ def _blocks(ranges: Ranges, queries: int) -> Iterator[tuple[slice, Tensor | None
             yield slice(done, start), None, None
         seen = np.concatenate([np.arange(run[0], run[1]) for run in runs[first_run:last_run]])
         reach = np.concatenate([np.full(run[1] - run[0], run[2]) for run in runs[first_run:last_run]])
-        index = paddle.to_tensor(seen)
+        index = constant(seen)
         for first in range(start, end, _PLAIN_QUERIES):
             last = min(end, first + _PLAIN_QUERIES)
             sees_all = (seen <= first + reach).all()
@@ -76,7 +81,7 @@ def _weigh(
     if visible is None:
         weights = paddle.nn.functional.softmax(scores)
     else:
-        mask = paddle.to_tensor(visible.astype(np.float32))
+        mask = to_tensor(visible.astype(np.float32))
         weights = paddle.nn.functional.softmax(scores + (mask - 1) * 1e9) * mask
     return queries, keys, values, weights.reshape([*queries.shape[:2], -1])
 
@@ -128,9 +133,8 @@ class _Attention(paddle.autograd.PyLayer):
         segments, runs, _ = ranges.tables
         out, log_sums = native.empty(q.shape, q), native.empty(q.shape[:2], q)
         ctx.bias, ctx.tables, ctx.heads = bias, ranges.tables, (q.shape[1], *k.shape[1:], scale)
-        native.call(
-            "attention_forward", q, k, v, bias, out, log_sums, segments, runs, len(segments), q.shape[0], *ctx.heads
-        )
+        sizes = (len(segments), q.shape[0], k.shape[0], *ctx.heads)
+        native.call("attention_forward", q, k, v, bias, out, log_sums, segments, runs, *sizes)
         ctx.save_for_backward(q, k, v, out.detach(), log_sums)
         return out
 

@@ -7,28 +7,51 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import native
+from paddle_embodied.ops.activation import activation
+from paddle_embodied.ops.norm import rms_norm
+
+NORM_EPSILON = 1e-24  # as in winograd.cc
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int], before: Sequence[int], after: Sequence[int]
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Sequence[int],
+    before: Sequence[int],
+    after: Sequence[int],
+    gain: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """x is [clips, frames, height, width, in], and weight [out, in, frames, height, width]. No gradient flows.
 
-    `before` and `after` count the zeros around the frames, the rows and the columns.
+    `before` and `after` count the zeros around the frames, the rows and the columns. With a `gain`, x first goes
+    through an RMS norm and SiLU. A `residual` is added to the result.
     """
     clips, *size, inputs = x.shape
     outputs, _, *kernel = weight.shape
     result = [(size[axis] + before[axis] + after[axis] - kernel[axis]) // stride[axis] + 1 for axis in range(3)]
     if inputs != weight.shape[1] or bias.shape != [outputs] or min(result) < 1:
         raise ValueError(f"A video of shape {x.shape} does not fit a kernel of shape {weight.shape}, or its bias.")
-    if native.handles(x, weight, bias):
-        y = native.empty([clips, *result, outputs], x)
-        geometry = np.array([clips, inputs, outputs, *size, *result, *kernel, *stride, *before], np.int64)
-        native.call("convolution_forward", x, weight, bias, y, geometry)
+    shape = [clips, *result, outputs]
+    if (gain is not None and gain.shape != [inputs]) or (residual is not None and residual.shape != shape):
+        raise ValueError(f"The gain must be [{inputs}], and the residual {shape}.")
+    is_native = native.handles(x, weight, bias, gain, residual)
+    geometry = np.array([clips, inputs, outputs, *size, *result, *kernel, *stride, *before], np.int64)
+    if is_native and (max(stride), kernel[2], before[2], after[2]) == (1, 3, 1, 1):
+        y = native.empty(shape, x)
+        native.call("convolution_by_rows", x, weight, bias, y, geometry, gain, residual)
         return y
-    dtype = paddle.float32 if x.place.is_cpu_place() else weight.dtype  # Paddle's CPU kernel has no bfloat16
-    zeros = [count for axis in (2, 1, 0) for count in (before[axis], after[axis])]
     with paddle.no_grad():
-        padded = paddle.nn.functional.pad(x.astype(dtype), zeros, data_format="NDHWC")
-        y = paddle.nn.functional.conv3d(padded, weight.astype(dtype), stride=list(stride), data_format="NDHWC")
-        return (y + bias.astype(dtype)).astype(x.dtype)
+        if gain is not None:
+            x = activation(rms_norm(x, gain, epsilon=NORM_EPSILON), "silu")
+        if is_native:
+            y = native.empty(shape, x)
+            native.call("convolution_forward", x, weight, bias, y, geometry)
+        else:
+            dtype = paddle.float32 if x.place.is_cpu_place() else weight.dtype  # Paddle's CPU kernel has no bfloat16
+            zeros = [count for axis in (2, 1, 0) for count in (before[axis], after[axis])]
+            padded = paddle.nn.functional.pad(x.astype(dtype), zeros, data_format="NDHWC")
+            y = paddle.nn.functional.conv3d(padded, weight.astype(dtype), stride=list(stride), data_format="NDHWC")
+            y = (y + bias.astype(dtype)).astype(x.dtype)
+        return y if residual is None else y + residual

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,6 +60,14 @@ def after_gradient(parameter: Tensor, callback: Callable[[], None]) -> None:
     parameter._register_backward_hook(callback)
 
 
+def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    """Adds to `parameter.grad`, also while the parameter itself has no memory. No hook runs."""
+    if has_memory(parameter.grad):
+        local(parameter.grad).add_(local(gradient))
+    else:
+        parameter._copy_gradient_from(gradient)
+
+
 def after_backward(callback: Callable[[bool], None]) -> None:
     """Calls back once, when the running backward pass ends, with whether it was the outermost one.
 
@@ -74,6 +83,16 @@ def after_backward(callback: Callable[[bool], None]) -> None:
         callback(passes <= 1)
 
     core.eager._add_backward_final_hook(ended)
+
+
+def fused_adamw(
+    buffers: Sequence[Tensor], step: int, rate: float, betas: tuple[float, float], epsilon: float, decay: float
+) -> None:
+    """The kernel of `paddle.optimizer.AdamW`, which has no public form for buffers of one's own."""
+    weight, gradient, first, second = buffers
+    rates, *powers = (paddle.full([1], value, "float32") for value in (rate, betas[0] ** step, betas[1] ** step))
+    tensors = (weight, gradient, rates, first, second, None, *powers, None, None)
+    paddle._C_ops.adamw_(*tensors, *betas, epsilon, 1.0, decay, True, False, 1000, False, True, False)
 
 
 def store() -> Any:
@@ -141,6 +160,6 @@ def copy_into(target: Tensor, source: Tensor) -> None:
         source = source.contiguous()
         if source.shape != target.shape or source.dtype != target.dtype:
             raise ValueError(f"Cannot copy {source.shape} {source.dtype} into {target.shape} {target.dtype}.")
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), int(source.size) * source.element_size())
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), math.prod(source.shape) * source.element_size())
     else:
         target[:] = source

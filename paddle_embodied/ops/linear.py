@@ -1,5 +1,6 @@
 """A matrix product with its bias."""
 
+import math
 from typing import Any
 
 import paddle
@@ -7,13 +8,16 @@ from paddle import Tensor
 
 from paddle_embodied.ops import native
 
+# A parameter may have a function of this name. Given the parameter, it returns dense memory for its gradient, or None.
+GRADIENT_ROOM = "gradient_room"
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., in] times weight [in, out], plus bias [out]."""
     inputs, outputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != [outputs]):
         raise ValueError(f"An input of shape {x.shape} does not fit a weight of shape {weight.shape}, or its bias.")
-    if native.handles(x, weight, bias) and native.matrix_product():
+    if native.handles(x, weight, bias):
         return _Linear.apply(x, weight, bias)
     return paddle.nn.functional.linear(x, weight, bias)
 
@@ -22,8 +26,9 @@ class _Linear(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         native.note_inputs(ctx, x, weight, bias)
-        ctx.sizes = (int(x.size) // weight.shape[0], *weight.shape)
+        ctx.sizes = (math.prod(x.shape) // weight.shape[0], *weight.shape)
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else [x]))  # a frozen layer keeps no activation
+        ctx.parameter = weight if hasattr(weight, GRADIENT_ROOM) else None
         y = native.empty([*x.shape[:-1], weight.shape[1]], x)
         native.call("linear_forward", native.matrix_product(), x, weight, bias, y, *ctx.sizes)
         return y
@@ -32,5 +37,8 @@ class _Linear(paddle.autograd.PyLayer):
     def backward(ctx: Any, d_y: Tensor) -> Any:
         weight, x = (*ctx.saved_tensor(), None)[:2]
         room = native.gradient_room(ctx, d_y)
+        if ctx.parameter is not None and room[1] is not None:
+            offered = getattr(ctx.parameter, GRADIENT_ROOM)(ctx.parameter)
+            room[1] = room[1] if offered is None else native.labelled(offered, d_y)
         native.call("linear_backward", native.matrix_product(), x, weight, d_y, *room, *ctx.sizes)
         return native.gradients(ctx, *room)

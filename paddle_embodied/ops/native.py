@@ -21,6 +21,7 @@ from paddle_embodied.ops.machine import tune_matrix_library
 
 tune_matrix_library()
 _plain = contextvars.ContextVar("plain", default=False)
+_skipping = contextvars.ContextVar("skipping", default=False)
 
 
 @contextlib.contextmanager
@@ -33,11 +34,28 @@ def plain_forms(enabled: bool = True) -> Iterator[None]:
         _plain.reset(token)
 
 
+@contextlib.contextmanager
+def skipping_kernels() -> Iterator[None]:
+    """Inside this block results have their shapes, and nothing is written into them. It needs no compiler."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
+
+
+def is_plain() -> bool:
+    return _plain.get()
+
+
+def instruction_set() -> str:
+    """PADDLE_EMBODIED_KERNELS picks one, or `plain` for no kernels. The default is the fastest."""
+    return os.environ.get("PADDLE_EMBODIED_KERNELS") or supported_instruction_sets()[0]
+
+
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """PADDLE_EMBODIED_KERNELS picks an instruction set, or `plain` for no kernels. The default is the fastest."""
-    supported = supported_instruction_sets()
-    choice = os.environ.get("PADDLE_EMBODIED_KERNELS") or supported[0]
+    supported, choice = supported_instruction_sets(), instruction_set()
     if choice == "plain":
         return None
     if choice not in supported:
@@ -52,7 +70,9 @@ def library() -> ctypes.CDLL | None:
 
 @functools.cache
 def matrix_product() -> ctypes.c_void_p | None:
-    """The address of oneDNN's product, if this build of Paddle ships it."""
+    """The address of oneDNN's product, or None for our own: with AVX2, where it is faster, or if Paddle has none."""
+    if instruction_set() == "avx2":
+        return None
     found = sorted((Path(paddle.__file__).parent / "libs").glob("libdnnl.so*"))
     return ctypes.cast(ctypes.CDLL(str(found[0])).dnnl_sgemm, ctypes.c_void_p) if found else None
 
@@ -64,33 +84,42 @@ def handles(x: Tensor, *others: Tensor | None) -> bool:
         and x.dtype == paddle.float32
         and x.place.is_cpu_place()
         and 0 not in x.shape
-        and all(other is None or other.dtype == paddle.float32 for other in others)
-        and library() is not None
+        and not [other for other in others if other is not None and other.dtype != paddle.float32]
+        and (_skipping.get() or library() is not None)
     )
+
+
+@functools.cache
+def _kernel(name: str, kinds: tuple[type, ...]) -> Any:
+    """Integers and pointers travel alike on every 64-bit processor."""
+    signature = ctypes.CFUNCTYPE(
+        ctypes.c_int, *(ctypes.c_double if kind is float else ctypes.c_void_p for kind in kinds)
+    )
+    return ctypes.cast(getattr(library(), name), signature)
 
 
 def call(name: str, *arguments: Any) -> int:
     """Tensors and arrays go as pointers, None as null, ints as int64 and floats as double."""
-    converted: list[Any] = []
-    alive = []
-    for argument in arguments:
-        if isinstance(argument, int):
-            converted.append(ctypes.c_int64(argument))
-        elif isinstance(argument, float):
-            converted.append(ctypes.c_double(argument))
+    if _skipping.get():
+        return 1
+    values, alive = list(arguments), []
+    for place, argument in enumerate(arguments):
+        if isinstance(argument, Tensor):
+            alive.append(dense := internals.local(argument).contiguous())
+            values[place] = dense.data_ptr()
         elif isinstance(argument, np.ndarray):
-            converted.append(ctypes.c_void_p(argument.ctypes.data))
-        elif argument is None or isinstance(argument, ctypes.c_void_p):
-            converted.append(argument)
-        else:
-            alive.append(internals.local(argument).contiguous())
-            converted.append(ctypes.c_void_p(alive[-1].data_ptr()))
-    return getattr(library(), name)(*converted)
+            values[place] = argument.ctypes.data
+        elif isinstance(argument, float):
+            values[place] = float(argument)
+    return _kernel(name, tuple(map(type, values)))(*values)
 
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """Room for a kernel's result: a Replicate dtensor if `like` is one."""
-    room = internals.empty_on_cpu(shape)
+    return labelled(internals.empty_on_cpu(shape), like)
+
+
+def labelled(room: Tensor, like: Tensor) -> Tensor:
     return internals.from_local(room, like.process_mesh, like.placements) if like.is_dist() else room
 
 
@@ -106,4 +135,4 @@ def gradient_room(ctx: Any, like: Tensor) -> list[Tensor | None]:
 
 def gradients(ctx: Any, *values: Tensor | None) -> tuple[Tensor | None, ...]:
     """What a PyLayer's backward pass must return: one entry for each input that was a tensor."""
-    return tuple(value if item[1] else None for item, value in zip(ctx.inputs, values, strict=True) if item)
+    return tuple([value if item[1] else None for item, value in zip(ctx.inputs, values, strict=True) if item])

@@ -3,12 +3,16 @@
 Such a table is [width] for all tokens, or [rows, width] with `groups`: an int32 tensor that gives each token's row.
 """
 
+import math
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import native
+from paddle_embodied.ops.compiling import compiled
+from paddle_embodied.ops.gpu import rows as fused
+from paddle_embodied.ops.gpu import trust
 
 
 def rms_norm(
@@ -41,20 +45,28 @@ def gated_residual(x: Tensor, branch: Tensor, gate: Tensor, groups: Tensor | Non
     """x + gate * branch."""
     if x.shape != branch.shape:
         raise ValueError(f"The residual {x.shape} and its branch {branch.shape} differ in shape.")
+    if (result := compiled(_plain_residual, x, branch, gate, groups)) is not None:
+        return result
     if native.handles(x, branch, gate):
         return _Residual.apply(x, branch, gate, groups, _sizes(x, groups, gate))
+    return _plain_residual(x, branch, gate, groups)
+
+
+def _plain_residual(x: Tensor, branch: Tensor, gate: Tensor, groups: Tensor | None) -> Tensor:
     return x + _for_tokens(gate, groups, x) * branch
 
 
 def _for_tokens(table: Tensor, groups: Tensor | None, x: Tensor) -> Tensor:
-    return table if groups is None else paddle.gather(table, groups).reshape(x.shape)
+    return table if groups is None else paddle.gather(table, groups).reshape([-1, *x.shape[1:]])
 
 
 def _sizes(x: Tensor, groups: Tensor | None, *tables: Tensor | None) -> tuple[int, int, int]:
     """Rows, width and table rows, checked: the kernels trust them."""
     width = x.shape[-1]
-    rows = int(x.size) // width
-    shapes = {(int(table.size) // width, table.shape[-1]) for table in tables if table is not None} or {(1, width)}
+    rows = math.prod(x.shape) // width
+    shapes = {(math.prod(table.shape) // width, table.shape[-1]) for table in tables if table is not None} or {
+        (1, width)
+    }
     table_rows, table_width = shapes.pop()
     if shapes or table_width != width or (groups is None and table_rows != 1):
         raise ValueError(f"Scales, shifts and gates for {x.shape} must be [{width}], or [rows, {width}] with groups.")
@@ -76,17 +88,41 @@ def _norm(
     epsilon: float,
     plus_one: bool,
 ) -> Tensor:
+    settings = (x, scale, shift, groups, centred, epsilon, plus_one)
+    if (result := compiled(_plain_norm, *settings)) is not None:
+        return result
+    if trust.allows("layer norm" if centred else "RMS norm", x):
+        if scale is None or scale.ndim > 1:
+            return _modulated(fused.norm(x, None, centred, epsilon), scale, shift, groups, plus_one).astype(x.dtype)
+        y = fused.norm(x, scale.astype("float32") + 1 if plus_one else scale, centred, epsilon)
+        return _modulated(y, None, shift, groups, False).astype(x.dtype)
     if native.handles(x, scale, shift):
         offset = float(plus_one or scale is None)
         return _Norm.apply(x, scale, shift, groups, _sizes(x, groups, scale, shift), centred, offset, float(epsilon))
+    return _plain_norm(*settings)
+
+
+def _plain_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    groups: Tensor | None,
+    centred: bool,
+    epsilon: float,
+    plus_one: bool,
+) -> Tensor:
     y = x.astype("float32")
     if centred:
         y = y - y.mean(-1, keepdim=True)
     y = y * paddle.rsqrt(y.square().mean(-1, keepdim=True) + epsilon)
+    return _modulated(y, scale, shift, groups, plus_one).astype(x.dtype)
+
+
+def _modulated(y: Tensor, scale: Tensor | None, shift: Tensor | None, groups: Tensor | None, plus_one: bool) -> Tensor:
     if scale is not None:
-        scaled = y * _for_tokens(scale, groups, x)
+        scaled = y * _for_tokens(scale, groups, y)
         y = y + scaled if plus_one else scaled  # `1 + scale` would outlive a stage 3 gather
-    return (y if shift is None else y + _for_tokens(shift, groups, x)).astype(x.dtype)
+    return y if shift is None else y + _for_tokens(shift, groups, y)
 
 
 class _Norm(paddle.autograd.PyLayer):

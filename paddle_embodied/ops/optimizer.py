@@ -6,7 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native
+from paddle_embodied.ops import internals, native
+from paddle_embodied.ops.gpu import trust
 
 
 @paddle.no_grad()
@@ -26,6 +27,10 @@ def adam(
     gradient_scale: float = 1.0,
 ) -> None:
     """Update number `step`, from 1. `decay` is AdamW's; `l2` is added to the gradient, as Adam does."""
+    if trust.allows("AdamW", weight):
+        gradient = gradient * gradient_scale + weight * l2 if l2 else gradient * gradient_scale
+        internals.fused_adamw([weight, gradient, first, second], step, rate, (beta1, beta2), epsilon, decay)
+        return
     keep, correction = 1 - rate * decay, math.sqrt(1 - beta2**step)
     rate, epsilon = rate * correction / (1 - beta1**step), epsilon * correction
     if native.handles(weight, gradient):

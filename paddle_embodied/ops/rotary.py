@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import native
+from paddle_embodied.ops.gpu import rows, trust
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -16,6 +17,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     tokens, heads, size = x.shape
     if size % 2 or not cos.shape == sin.shape == [tokens, size // 2]:
         raise ValueError(f"Angles of shape {cos.shape} do not fit heads of shape {x.shape}.")
+    if trust.allows("rotary", x):
+        return rows.rotary(x, cos, sin, interleaved)
     if native.handles(x, cos, sin):
         return _Rotary.apply(x, cos, sin, interleaved)
     axis = -1 if interleaved else -2

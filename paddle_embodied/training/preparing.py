@@ -21,13 +21,20 @@ def freeze_modules(policy: nn.Layer, config: TrainingConfig) -> None:
     require(not all(item.stop_gradient for item in parameters.values()), "Every parameter is frozen. Freeze fewer.")
 
 
-def enable_recomputation(policy: nn.Layer, config: TrainingConfig) -> None:
+def recomputed_layers(policy: nn.Layer, config: TrainingConfig) -> dict[str, nn.Layer]:
     layers = dict(policy.named_sublayers())
     patterns = (*config.activation_checkpoint_module_patterns, *(policy.plan.recompute if config.recompute else ()))
     skipped = paths.select(layers, config.activation_checkpoint_skip_modules, "--activation-checkpoint-skip-modules")
-    for name in paths.select(layers, patterns, "--activation-checkpoint-module-patterns"):
-        if name not in skipped and any(paths.is_named(name, pattern) for pattern in patterns):
-            layers[name].forward = functools.partial(_recomputed, layers[name].forward)
+    return {
+        name: layers[name]
+        for name in paths.select(layers, patterns, "--activation-checkpoint-module-patterns")
+        if name not in skipped and any(paths.is_named(name, pattern) for pattern in patterns)
+    }
+
+
+def enable_recomputation(policy: nn.Layer, config: TrainingConfig) -> None:
+    for layer in recomputed_layers(policy, config).values():
+        layer.forward = functools.partial(_recomputed, layer.forward)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +42,8 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
     # The reentrant kind gives no gradient to a layer whose input needs none. This kind does, but warns all the same
     # unless it is shown some tensor that needs one.
-    token = paddle.to_tensor(0.0, stop_gradient=False)
+    token = paddle.zeros([])
+    token.stop_gradient = False
     return recompute(lambda _: forward(*args, **kwargs), token, use_reentrant=False)
 
 

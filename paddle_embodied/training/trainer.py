@@ -20,6 +20,10 @@ from paddle_embodied.core.sample import seeded
 from paddle_embodied.distributed.bucket import WEIGHT
 from paddle_embodied.distributed.optimizer import ShardedOptimizer
 from paddle_embodied.ops import internals
+from paddle_embodied.ops.arrays import has_gpu
+from paddle_embodied.ops.compiling import Programs
+from paddle_embodied.ops.gpu import trust
+from paddle_embodied.training.graphs import Graphs
 from paddle_embodied.training.logs import Log
 from paddle_embodied.training.schedules import multiplier
 from paddle_embodied.training.stopping import StopRequest
@@ -53,6 +57,11 @@ class Trainer:
         self.step = self.samples = self.skipped = self.skipped_in_a_row = 0
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.hooks: list[Callable[[Trainer], None]] = []  # called on every rank after each step
+        self.programs = Programs() if config.compile else None
+        self.graphs = Graphs(self.loss_sums, self.engine) if config.cuda_graphs else None
+        probe = self.world.replicate(paddle.zeros([1]), self.engine.buckets[0].mesh)
+        if trust.is_on_gpu(probe):
+            trust.failures(probe)
         for bucket in self.engine.trainable if config.ema_decay is not None else ():
             bucket.add_slot(EMA)
             internals.copy_into(internals.local(bucket.slots[EMA]), internals.local(bucket.slots[WEIGHT]))
@@ -83,26 +92,32 @@ class Trainer:
         self.seconds["communication"] += waited
 
     def loss_sums(self, batch: Batch) -> Mapping[str, Tensor]:
-        with paddle.amp.auto_cast(self.config.dtype == "bfloat16" and paddle.get_device() != "cpu", dtype="bfloat16"):
+        with paddle.amp.auto_cast(self.config.dtype == "bfloat16" and has_gpu(), dtype="bfloat16"):
             return self.policy(batch)
 
     def accumulate_gradients(self, batches: Sequence[Batch]) -> dict[str, float]:
         """Returns the global batch's losses. Sums over global counts make them the same for any layout."""
         with self.timed("data"):
             counts = _added(self.world.meet("counting the batch", _added(batch.counts for batch in batches)))
-        sums = []
-        for batch in batches:
-            with self.timed("forward"):
-                terms = {term: value for term, value in self.loss_sums(batch).items() if counts[term]}
-                loss = sum(value * (self.world.size / counts[term]) for term, value in terms.items())
-            overlap = self.optimizer.last_micro_batch() if batch is batches[-1] else contextlib.nullcontext()
-            with self.timed("backward"), overlap:
-                if isinstance(loss, Tensor) and not loss.stop_gradient:
-                    loss.backward()
-            sums.append({term: value.detach() for term, value in terms.items()})
+        weights = {term: self.world.size / count for term, count in counts.items() if count}
+        with self.programs.in_use() if self.programs else contextlib.nullcontext():
+            sums = [self._add_micro_batch(batch, weights, batch is batches[-1]) for batch in batches]
         with self.timed("optimizer"):
             norm = self.optimizer.gradient_norm()
             return _means(_added(self.world.meet("the loss", _added(sums))), counts) | {"grad_norm": norm}
+
+    def _add_micro_batch(self, batch: Batch, weights: Mapping[str, float], is_last: bool) -> dict[str, Tensor]:
+        with self.timed("forward"):
+            replayed = self.graphs.replay(batch, weights) if self.graphs else None
+            sums = replayed[0] if replayed else self.loss_sums(batch)
+            terms = {term: value for term, value in sums.items() if term in weights}
+            loss = sum(value * weights[term] for term, value in terms.items())
+        with self.timed("backward"), self.optimizer.last_micro_batch() if is_last else contextlib.nullcontext():
+            if replayed:
+                self.engine.add_gradients(replayed[1])
+            elif isinstance(loss, Tensor) and not loss.stop_gradient:
+                loss.backward()
+        return {term: value.detach() for term, value in terms.items()}
 
     def train_step(self, batches: Sequence[Batch]) -> dict[str, float]:
         """One update, or none: all ranks see the same loss and norm, so they skip together."""

@@ -8,7 +8,15 @@ import pytest
 from unittests.launching import finish, launcher, read_cases, run_cases, start
 
 SCRIPT = Path(__file__).with_name("user_scripts.py")
-EXACT = ["random", "split_loader", "own_loaders", "one_line", "under_paddles_flag", "state_round_trip"]
+EXACT = [
+    "random",
+    "split_loader",
+    "own_loaders",
+    "one_line",
+    "under_paddles_flag",
+    "state_round_trip",
+    "on_late_streams",
+]
 
 
 @pytest.fixture(scope="module", params=[2, 3, 4])

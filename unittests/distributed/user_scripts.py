@@ -1,8 +1,10 @@
 """Users' training loops under auto-DP. Each case also runs in one process, and returns the largest difference."""
 
+import contextlib
 import functools
 import itertools
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -10,11 +12,13 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_embodied.distributed as dist
+from paddle_embodied import ops
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.distributed.bucket import WEIGHT, Bucket
 from paddle_embodied.distributed.stages import STAGES
 from paddle_embodied.distributed.world import world
 from unittests.launching import report_cases
+from unittests.ops.gpu_stand_ins import LateBackend
 
 RANK, SIZE = world().rank, world().size
 MESH = dist.ProcessMesh(list(range(SIZE)), dim_names=["dp"])
@@ -30,7 +34,7 @@ class Block(nn.Layer):
     def forward(self, x):
         h = self.norm(x)
         h = recompute(self.up, h) if self.inner_recompute and not h.stop_gradient else self.up(h)
-        return x + self.down(paddle.tanh(h))
+        return x + ops.linear(paddle.tanh(h), self.down.weight, self.down.bias)  # it writes into the bucket
 
 
 class Net(nn.Layer):
@@ -141,6 +145,16 @@ def train_sharded(seed, stage, mesh, steps, state=None, **options):
 
 def random_model(seed, stage, mesh=MESH):
     return difference(train_sharded(seed, stage, mesh, range(4))[0], one_process(seed, 4))
+
+
+def on_late_streams(seed, stage, mesh=MESH):
+    random_model(seed, stage, mesh)  # which makes the teams
+    with contextlib.ExitStack() as stack:
+        for team in world()._teams.values():
+            stack.enter_context(patch.multiple(team, backend=LateBackend(team), is_gloo=False))
+        found = random_model(seed, stage, mesh)
+        dist.barrier()
+    return found
 
 
 def state_round_trip(seed, stage):
@@ -344,6 +358,7 @@ def cases(seeds):
         listed |= {f"{case.__name__} {stage}": (case, stage) for case in (traffic, placements)}
         listed |= {f"own_loaders {stage} {count}": (own_loaders, stage, count) for count in (1, 2)}
         listed[f"state_round_trip {stage}"] = (state_round_trip, 10 + stage, stage)
+        listed[f"on_late_streams {stage}"] = (on_late_streams, 3, stage, GRID or MESH)
         listed |= {f"hybrid {seed} {stage}": (random_model, seed, stage, GRID) for seed in (1, 2) if GRID and stage}
     listed |= {"split_loader workers": (split_loader, 3, 1), "split_loader list": (split_loader, 2, 0, True)}
     listed |= {"one_line mean": (one_line, paddle.mean), "one_line exact": (one_line, exact_mean)}

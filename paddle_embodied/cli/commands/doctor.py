@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     failed = []
     for finding in diagnose():
-        print(f"{finding.name:<26}{finding.text}", flush=True)
+        print(f"{finding.name:<32}{finding.text}", flush=True)
         failed += [] if finding.is_fine else [finding.name]
     require(not failed, f"These checks failed: {', '.join(failed)}. Please put the table above in a bug report.")
     return 0

@@ -35,7 +35,7 @@ HEAD_RENAMES: Renames = [
 
 
 def _dropped(x: Tensor, chance: float, layer: nn.Layer) -> Tensor:
-    return nn.functional.dropout(x, chance) if chance and layer.training else x
+    return ops.dropout(x, chance * layer.training)
 
 
 class Attention(nn.Layer):

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_embodied import ops
 from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT
 from paddle_embodied.core.family import ParallelPlan
 from paddle_embodied.core.sample import Sample
@@ -59,8 +60,8 @@ class DreamZeroPolicy(nn.Layer):
         x = paddle.concat([actions.astype(video.dtype), video, states.astype(video.dtype)])
         noisy = slice(slots.tokens, slots.tokens + tokens.noisy)
         x, key_values = self.dit(x, time.modulation, context, tokens.layout, past, noisy.stop)
-        of_video = self.dit.head(x[noisy], time.embedding, tokens.layout.groups[noisy])
-        return of_video, self.action_decoder(x[: noisy.start], slots), key_values
+        of_video = self.dit.head(ops.part(x, noisy.start), time.embedding, tokens.layout.groups[noisy])
+        return of_video, self.action_decoder(ops.part(x, 0, noisy.start), slots), key_values
 
     def forward(self, batch: DreamZeroBatch) -> dict[str, Tensor]:
         video, actions, _ = self.velocity(batch.tokens, self.dit.context(batch.text, batch.text_layout, batch.clip))

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_embodied import ops
 from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT, WanTrunk, join_key_values
 from paddle_embodied.backbones.wan_layout import TokenLayout, WanSize, from_patches, time_features
 from paddle_embodied.core.family import ParallelPlan
@@ -79,7 +80,7 @@ class FastWamPolicy(nn.Layer):
         video_context, action_context = self.contexts(batch.prompts, reuse=False)
         motion, seen = self.video_pass(video.inputs, video.time_features, video_context, video.layout, None, futures)
         if self.config.variant != "joint":
-            seen = [(keys[futures:], values[futures:]) for keys, values in seen]
+            seen = [(ops.part(keys, futures), ops.part(values, futures)) for keys, values in seen]
         velocity = self.action_pass(actions.inputs, actions.time_features, action_context, actions.layout, seen)
         return {
             "video": squared_error(motion, video.target, video.weights),

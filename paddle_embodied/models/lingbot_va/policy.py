@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_embodied import ops
 from paddle_embodied.backbones.wan_dit import LORA_TARGETS
 from paddle_embodied.backbones.wan_vae import Stream
 from paddle_embodied.core.errors import brief, require
@@ -60,8 +61,8 @@ class LingBotVAPolicy(nn.Layer):
         noisy, groups = split + actions.target.shape[0], batch.layout.groups
         context = dit.context(batch.text, batch.text_layout)
         x, _ = dit(paddle.gather(x, batch.order), modulation, context, batch.layout, outputs=noisy)
-        video_velocity = dit.head(x[:split], embedding, groups[:split])
-        action_velocity = dit.action_head(x[split:], embedding, groups[split:noisy])
+        video_velocity = dit.head(ops.part(x, 0, split), embedding, groups[:split])
+        action_velocity = dit.action_head(ops.part(x, split), embedding, groups[split:noisy])
         return {
             "video": squared_error(video_velocity, video.target, video.weights),
             "action": squared_error(action_velocity, actions.target, actions.weights),

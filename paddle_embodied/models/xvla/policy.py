@@ -15,7 +15,7 @@ from paddle_embodied.core.slots import Slots
 from paddle_embodied.models.xvla.actions import ActionSpace
 from paddle_embodied.models.xvla.config import HeadSize, XvlaConfig
 from paddle_embodied.models.xvla.processing import XvlaBatch, time_code
-from paddle_embodied.nn.dropout import attention_within_samples, dropped
+from paddle_embodied.nn.dropout import attention_within_samples
 from paddle_embodied.nn.embodiment import DomainLinear
 from paddle_embodied.nn.layers import Embedding, LayerNorm, Linear, squared_error
 
@@ -40,10 +40,10 @@ class HeadBlock(nn.Layer):
         rate = self.size.dropout * self.training
         q, k, v = self.qkv(self.norm1(x)).split(3, axis=2)
         if self.kept:
-            x, q = x[:, : self.kept], q[:, : self.kept]
+            x, q = (ops.part(tokens, 0, self.kept, axis=1) for tokens in (x, q))
         x = x + self.proj(attention_within_samples(q, k, v, self.size.heads, rate))
-        hidden = dropped(ops.activation(self.fc1(self.norm2(x)), "gelu_tanh"), rate)
-        return x + dropped(self.fc2(hidden), rate)
+        hidden = ops.dropout(ops.activation(self.fc1(self.norm2(x)), "gelu_tanh"), rate)
+        return x + ops.dropout(self.fc2(hidden), rate)
 
 
 def _by_domain(layer: nn.Layer, x: Tensor, slots: Slots) -> Tensor:

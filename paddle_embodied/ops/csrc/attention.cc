@@ -1,69 +1,20 @@
 // Attention over ranges, one tile at a time with a running softmax.
 //
 // Tiles are stored transposed, so a vector's lanes are different queries. The softmax then needs no sum across lanes,
-// keys and values are read where they lie, and a head may have any size. The queries of a tile are (token, head) pairs
+// and a head may have any size. The queries of a tile are (token, head) pairs
 // of one key head, which fills tiles even when a sample has few tokens.
-#include <omp.h>
+#include <memory>
+#include <numeric>
 
-#include <vector>
-
-#include "simd.h"
+#include "activations.h"
+#include "product.h"
 
 namespace {
 
 constexpr int kQueries = 64;  // of a tile
-constexpr int kKeys = 96;
-constexpr int kMicroRows = 6;
-constexpr int kMicroVectors = kLanes == 16 ? 4 : 2;  // what fits in the registers
+constexpr int kKeys = 32 * kBunch;
+constexpr int kRow = kQueries + 16;  // padded, so that the rows of a tile do not share cache sets
 constexpr float kHidden = -1e30f;
-
-struct Strided {
-  const float* data;
-  Size row, column;
-};
-
-template <int Rows, int Vectors>
-inline void micro_product(Strided a, const float* b, Size b_row, float* c, Size c_row, int depth, bool add) {
-  Vec sums[Rows][Vectors];
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r)
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = add ? at(c + r * c_row + v * kLanes) : Vec{};
-  for (int i = 0; i < depth; ++i) {
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(a.data[r * a.row + i * a.column]);
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * at(b + i * b_row + v * kLanes);
-    }
-  }
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r)
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) at(c + r * c_row + v * kLanes) = sums[r][v];
-}
-
-template <int Vectors>
-inline void column_product(Strided a, const float* b, Size b_row, float* c, Size c_row, int rows, int depth, bool add) {
-  int r = 0;
-  const auto from = [&] { return Strided{a.data + r * a.row, a.row, a.column}; };
-  for (; r + kMicroRows <= rows; r += kMicroRows)
-    micro_product<kMicroRows, Vectors>(from(), b, b_row, c + r * c_row, c_row, depth, add);
-  for (; r + 4 <= rows; r += 4) micro_product<4, Vectors>(from(), b, b_row, c + r * c_row, c_row, depth, add);
-  for (; r + 2 <= rows; r += 2) micro_product<2, Vectors>(from(), b, b_row, c + r * c_row, c_row, depth, add);
-  if (r < rows) micro_product<1, Vectors>(from(), b, b_row, c + r * c_row, c_row, depth, add);
-}
-
-// c[rows, columns] = or += a[rows, depth] b[depth, columns]. `columns` is a whole number of vectors.
-void product(Strided a, const float* b, Size b_row, float* c, Size c_row, int rows, int columns, int depth, bool add) {
-  int j = 0;
-  for (; j + kMicroVectors * kLanes <= columns; j += kMicroVectors * kLanes)
-    column_product<kMicroVectors>(a, b + j, b_row, c + j, c_row, rows, depth, add);
-  for (; j + 2 * kLanes <= columns; j += 2 * kLanes) column_product<2>(a, b + j, b_row, c + j, c_row, rows, depth, add);
-  if (j < columns) column_product<1>(a, b + j, b_row, c + j, c_row, rows, depth, add);
-}
-
-inline int whole_vectors(int count) { return (count + kLanes - 1) / kLanes * kLanes; }
 
 // The rows of the tables in core/ranges.py.
 struct Segment {
@@ -76,28 +27,63 @@ struct Group {
   int32_t first_segment, last_segment, start, end;
 };
 
+inline void copy_scaled(const float* source, float factor, float* target, Size count) {
+  for (Size i = 0; i < count; i += kLanes) store(target + i, load(source + i, count - i) * factor, count - i);
+}
+
 struct Problem {
-  const float *q, *k, *v, *key_bias;
+  const float *q, *key_bias;
   const KeyRun* runs;
-  Size heads, key_heads, size;
+  Size key_tokens, heads, key_heads, size;
   float scale;
+  Size stride = rounded_up(size, 16) | 16;  // of a head in working memory, padded like kRow
+  std::unique_ptr<float[]> by_head{new float[2 * key_heads * key_tokens * stride]};
 
   Size sharing() const { return heads / key_heads; }
   Size key_row() const { return key_heads * size; }
+  float* keys(Size head, Size first) const { return &by_head[(head * key_tokens + first) * stride]; }
+  float* values(Size head, Size first) const { return keys(key_heads + head, first); }
+
+  // Every tile reads a head's keys again, so they are first brought together.
+  void sort_by_head(const float* k, const float* v) const {
+#pragma omp parallel for if (key_tokens * key_row() > kWorthThreads)
+    for (Size key = 0; key < key_tokens; ++key)
+      for (Size head = 0; head < key_heads; ++head) {
+        copy_scaled(k + key * key_row() + head * size, 1, keys(head, key), size);
+        copy_scaled(v + key * key_row() + head * size, 1, values(head, key), size);
+      }
+  }
+};
+
+// A thread's working memory. Transposed tiles are [head size or keys, kRow]; the others have rows of `stride`.
+struct Scratch {
+  const Size stride;
+  Buffer room;
+  float *queries, *upstream, *sums, *scores, *d_scores, *query_rows, *upstream_rows;
+
+  explicit Scratch(Size stride) : stride(stride), room((3 * stride + 2 * kKeys) * kRow + 2 * kQueries * stride) {
+    float* next = room.data();
+    const auto take = [&](Size count) { return (next += count) - count; };
+    for (float** tile : {&queries, &upstream, &sums}) *tile = take(stride * kRow);
+    for (float** tile : {&scores, &d_scores}) *tile = take(kKeys * kRow);
+    for (float** rows : {&query_rows, &upstream_rows}) *rows = take(kQueries * stride);
+  }
 };
 
 // Up to kQueries (token, head) pairs of one segment and key head.
 struct Tile {
   const Problem& problem;
   const Segment& segment;
+  Scratch& scratch;
   Size key_head;
   int count, width;
   int32_t token[kQueries];
   Size pair[kQueries];  // index into [tokens, heads]
 
-  Tile(const Problem& p, const Segment& s, Size head, Size first) : problem(p), segment(s), key_head(head) {
+  Tile(const Problem& p, const Segment& s, Scratch& room, Size head, Size first)
+      : problem(p), segment(s), scratch(room), key_head(head) {
     count = std::min<Size>(kQueries, (s.end - s.start) * p.sharing() - first);
-    width = whole_vectors(count);
+    width = rounded_up(count, kLanes);
     for (int i = 0; i < width; ++i) {
       const Size place = first + std::min(i, count - 1);  // spare lanes repeat the last query
       token[i] = s.start + place / p.sharing();
@@ -105,75 +91,83 @@ struct Tile {
     }
   }
 
-  void read_transposed(const float* source, float factor, float* tile) const {
-    for (int i = 0; i < width; ++i)
-      for (Size d = 0; d < problem.size; ++d) tile[d * kQueries + i] = source[pair[i] * problem.size + d] * factor;
+  void read(const float* source, float factor, float* rows, float* transposed) const {
+    const Size size = problem.size;
+    for (int i = 0; i < width; ++i) copy_scaled(source + pair[i] * size, factor, rows + i * scratch.stride, size);
+    transpose(rows, scratch.stride, transposed, kRow, width, size);
   }
 
-  void write_transposed(const float* tile, const float* factors, float* target) const {
+  void write_sums(const float* factors, float* target) const {
+    const Size size = problem.size;
+    transpose(scratch.sums, kRow, scratch.query_rows, scratch.stride, size, width);
     for (int i = 0; i < count; ++i)
-      for (Size d = 0; d < problem.size; ++d) target[pair[i] * problem.size + d] = tile[d * kQueries + i] * factors[i];
+      copy_scaled(scratch.query_rows + i * scratch.stride, factors[i], target + pair[i] * size, size);
   }
 
-  void read_rows(const float* source, float factor, float* rows, int stride) const {
-    for (int i = 0; i < count; ++i)
-      for (Size d = 0; d < problem.size; ++d) rows[i * stride + d] = source[pair[i] * problem.size + d] * factor;
-  }
-
-  const float* head_of(const float* keys_or_values, Size key) const {
-    return keys_or_values + key * problem.key_row() + key_head * problem.size;
-  }
-
-  // Calls visit(first key, keys) with scores[key, query] filled in, for each block of keys that some query sees.
+  // Calls visit(first key, keys) for each block of keys that some query sees, with scores[key, query] filled in.
   template <class Visit>
-  void each_block(const float* queries, float* scores, Visit visit) const {
+  void each_block(Visit visit) const {
     for (int r = segment.first_run; r < segment.last_run; ++r) {
       const KeyRun& run = problem.runs[r];
       const Size end = std::min<Size>(run.end, Size{token[count - 1]} + run.reach + 1);
       for (Size first = run.start; first < end; first += kKeys) {
         const int keys = std::min<Size>(kKeys, end - first);
-        const Strided block{head_of(problem.k, first), problem.key_row(), 1};
-        product(block, queries, kQueries, scores, kQueries, keys, width, problem.size, false);
+        const Strided block{problem.keys(key_head, first), problem.stride, 1};
+        small_product(block, scratch.queries, kRow, scratch.scores, kRow, keys, width, problem.size, false);
         for (int j = 0; j < keys; ++j) {
-          float* row = scores + j * kQueries;
-          if (problem.key_bias)
+          float* row = scratch.scores + j * kRow;
+          if (problem.key_bias && problem.key_bias[first + j] != 0)
             for (int i = 0; i < width; i += kLanes) at(row + i) += problem.key_bias[first + j];
           for (int i = 0; i < width && Size{token[i]} + run.reach < first + j; ++i) row[i] = -INFINITY;
         }
+        for (int j = keys; j % kBunch; ++j) std::fill_n(scratch.scores + j * kRow, width, -INFINITY);
         visit(first, keys);
       }
     }
   }
 };
 
-void forward_tile(const Tile& tile, float* scratch, float* out, float* log_sums) {
+// The same queries against the next few keys.
+[[gnu::always_inline]] inline Bunch down_from(const float* cell) {
+  return bunch_of([=](int key) { return at(cell + key * kRow); });
+}
+
+[[gnu::always_inline]] inline void put_down_from(float* cell, const Bunch& values) {
+#pragma GCC unroll 4
+  for (int key = 0; key < kBunch; ++key) at(cell + key * kRow) = values.at[key];
+}
+
+void forward_tile(const Tile& tile, float* out, float* log_sums) {
   const Problem& p = tile.problem;
-  float *queries = scratch, *mixed = queries + p.size * kQueries, *scores = mixed + p.size * kQueries;
+  Scratch& s = tile.scratch;
   float peaks[kQueries], sums[kQueries] = {};
   std::fill_n(peaks, kQueries, kHidden);
-  std::fill_n(mixed, p.size * kQueries, 0.f);
-  tile.read_transposed(p.q, p.scale, queries);
-  tile.each_block(queries, scores, [&](Size first, int keys) {
+  std::fill_n(s.sums, p.size * kRow, 0.f);
+  tile.read(p.q, p.scale, s.query_rows, s.queries);
+  tile.each_block([&](Size first, int keys) {
+    float *const scores = s.scores, *const mixed = s.sums;
     for (int i = 0; i < tile.width; i += kLanes) {
       Vec peak = at(peaks + i);
-      for (int j = 0; j < keys; ++j) peak = larger(peak, at(scores + j * kQueries + i));
-      const Vec fade = exponential(at(peaks + i) - peak);
+      for (int j = 0; j < keys; ++j) peak = larger(peak, at(scores + j * kRow + i));
+      const Vec fade = exponential(bunch_of([&](int) { return at(peaks + i) - peak; })).at[0];
       Vec sum = at(sums + i) * fade;
-      for (int j = 0; j < keys; ++j) {
-        Vec& score = at(scores + j * kQueries + i);
-        sum += score = exponential(score - peak);
+      for (float* cell = scores + i; cell < scores + keys * kRow; cell += kBunch * kRow) {
+        const Bunch weights = exponential(down_from(cell) - peak);
+        put_down_from(cell, weights);
+        sum += weights.at[0] + weights.at[1] + weights.at[2];
       }
-      for (Size d = 0; d < p.size; ++d) at(mixed + d * kQueries + i) *= fade;
+      for (Size d = 0, size = p.size; d < size; ++d) at(mixed + d * kRow + i) *= fade;
       at(peaks + i) = peak;
       at(sums + i) = sum;
     }
-    product({tile.head_of(p.v, first), 1, p.key_row()}, scores, kQueries, mixed, kQueries, p.size, tile.width, keys, true);
+    const Strided values{p.values(tile.key_head, first), 1, s.stride};
+    small_product(values, scores, kRow, mixed, kRow, p.size, tile.width, keys, true);
   });
   for (int i = 0; i < tile.count; ++i) {
     log_sums[tile.pair[i]] = sums[i] == 0 ? 0 : peaks[i] + std::log(sums[i]);
     sums[i] = sums[i] == 0 ? 0 : 1 / sums[i];
   }
-  tile.write_transposed(mixed, sums, out);
+  tile.write_sums(sums, out);
 }
 
 struct Gradients {
@@ -182,18 +176,13 @@ struct Gradients {
 };
 
 // Adds the tile's share to key_sums and value_sums, whose row 0 belongs to key `base`.
-void backward_tile(const Tile& tile, const Gradients& g, float* scratch, float* key_sums, float* value_sums, Size base) {
+void backward_tile(const Tile& tile, const Gradients& g, float* key_sums, float* value_sums, Size base) {
   const Problem& p = tile.problem;
-  const int stride = whole_vectors(p.size);
-  const Size area = stride * kQueries;
-  float *queries = scratch, *upstream = scratch + area, *d_queries = scratch + 2 * area;
-  float *query_rows = scratch + 3 * area, *upstream_rows = scratch + 4 * area;
-  float *weights = scratch + 5 * area, *d_scores = weights + kKeys * kQueries;
-  tile.read_transposed(p.q, p.scale, queries);
-  tile.read_transposed(g.d_out, 1, upstream);
-  tile.read_rows(p.q, p.scale, query_rows, stride);
-  tile.read_rows(g.d_out, 1, upstream_rows, stride);
-  std::fill_n(d_queries, area, 0.f);
+  Scratch& s = tile.scratch;
+  const int columns = rounded_up(p.size, kLanes);
+  tile.read(p.q, p.scale, s.query_rows, s.queries);
+  tile.read(g.d_out, 1, s.upstream_rows, s.upstream);
+  std::fill_n(s.sums, p.size * kRow, 0.f);
   float log_sums[kQueries], centres[kQueries], scales[kQueries];
   for (int i = 0; i < tile.width; ++i) {
     const float *out = g.out + tile.pair[i] * p.size, *d_out = g.d_out + tile.pair[i] * p.size;
@@ -202,30 +191,37 @@ void backward_tile(const Tile& tile, const Gradients& g, float* scratch, float* 
     for (Size d = 0; d < p.size; ++d) centre += out[d] * d_out[d];
     centres[i] = centre, log_sums[i] = g.log_sums[tile.pair[i]], scales[i] = p.scale;
   }
-  tile.each_block(queries, weights, [&](Size first, int keys) {
-    const Strided values{tile.head_of(p.v, first), p.key_row(), 1};
-    product(values, upstream, kQueries, d_scores, kQueries, keys, tile.width, p.size, false);
-    for (int j = 0; j < keys; ++j)
-      for (int i = 0; i < tile.width; i += kLanes) {
-        Vec &weight = at(weights + j * kQueries + i), &d_score = at(d_scores + j * kQueries + i);
-        weight = exponential(weight - at(log_sums + i));
-        d_score = weight * (d_score - at(centres + i));
+  tile.each_block([&](Size first, int keys) {
+    float *const weights = s.scores, *const d_scores = s.d_scores;
+    const Strided values{p.values(tile.key_head, first), s.stride, 1}, by_column{p.keys(tile.key_head, first), 1, s.stride};
+    small_product(values, s.upstream, kRow, d_scores, kRow, keys, tile.width, p.size, false);
+    for (int i = 0; i < tile.width; i += kLanes) {
+      const Vec log_sum = at(log_sums + i), centre = at(centres + i);
+      for (int cell = i; cell < keys * kRow; cell += kBunch * kRow) {
+        const Bunch found = exponential(down_from(weights + cell) - log_sum);
+        put_down_from(weights + cell, found);
+        put_down_from(d_scores + cell, found * (down_from(d_scores + cell) - centre));
       }
-    const Size row = (first - base) * stride;
-    product({weights, kQueries, 1}, upstream_rows, stride, value_sums + row, stride, keys, stride, tile.count, true);
-    product({d_scores, kQueries, 1}, query_rows, stride, key_sums + row, stride, keys, stride, tile.count, true);
-    const Strided transposed_keys{tile.head_of(p.k, first), 1, p.key_row()};
-    product(transposed_keys, d_scores, kQueries, d_queries, kQueries, p.size, tile.width, keys, true);
+    }
+    const Size row = (first - base) * columns;
+    small_product({weights, kRow, 1}, s.upstream_rows, s.stride, value_sums + row, columns, keys, columns, tile.count, true);
+    small_product({d_scores, kRow, 1}, s.query_rows, s.stride, key_sums + row, columns, keys, columns, tile.count, true);
+    small_product(by_column, d_scores, kRow, s.sums, kRow, p.size, tile.width, keys, true);
   });
-  tile.write_transposed(d_queries, scales, g.d_q);
+  tile.write_sums(scales, g.d_q);
+}
+
+Size covered_tokens(const Segment* first, const Segment* last) {
+  return std::accumulate(first, last, Size{0}, [](Size sum, const Segment& s) { return sum + s.end - s.start; });
 }
 
 }  // namespace
 
 extern "C" void attention_forward(const float* q, const float* k, const float* v, const float* key_bias, float* out,
                                   float* log_sums, const Segment* segments, const KeyRun* runs, Size segment_count,
-                                  Size tokens, Size heads, Size key_heads, Size size, double scale) {
-  const Problem problem{q, k, v, key_bias, runs, heads, key_heads, size, float(scale)};
+                                  Size tokens, Size key_tokens, Size heads, Size key_heads, Size size, double scale) {
+  const Problem problem{q, key_bias, runs, key_tokens, heads, key_heads, size, float(scale)};
+  problem.sort_by_head(k, v);
   struct Task {
     Size segment, key_head, first;
   };
@@ -234,14 +230,14 @@ extern "C" void attention_forward(const float* q, const float* k, const float* v
     for (Size head = 0; head < key_heads; ++head)
       for (Size first = 0; first < (segments[s].end - segments[s].start) * problem.sharing(); first += kQueries)
         tasks.push_back({s, head, first});
-  std::fill_n(out, tokens * heads * size, 0.f);
+  if (covered_tokens(segments, segments + segment_count) < tokens) std::fill_n(out, tokens * heads * size, 0.f);
 #pragma omp parallel
   {
-    std::vector<float> scratch((2 * size + kKeys) * kQueries);
+    Scratch scratch(problem.stride);
 #pragma omp for schedule(dynamic)
     for (size_t t = 0; t < tasks.size(); ++t) {
-      const Tile tile(problem, segments[tasks[t].segment], tasks[t].key_head, tasks[t].first);
-      forward_tile(tile, scratch.data(), out, log_sums);
+      const Tile tile(problem, segments[tasks[t].segment], scratch, tasks[t].key_head, tasks[t].first);
+      forward_tile(tile, out, log_sums);
     }
   }
 }
@@ -252,15 +248,20 @@ extern "C" void attention_backward(const float* q, const float* k, const float* 
                                    float* d_v, const Segment* segments, const KeyRun* runs, const Group* groups,
                                    Size group_count, Size tokens, Size key_tokens, Size heads, Size key_heads, Size size,
                                    double scale) {
-  const Problem problem{q, k, v, key_bias, runs, heads, key_heads, size, float(scale)};
+  const Problem problem{q, key_bias, runs, key_tokens, heads, key_heads, size, float(scale)};
+  problem.sort_by_head(k, v);
   const Gradients gradients{out, log_sums, d_out, d_q, d_k, d_v};
-  const int stride = whole_vectors(size);
-  std::fill_n(d_q, tokens * heads * size, 0.f);
-  std::fill_n(d_k, key_tokens * problem.key_row(), 0.f);
-  std::fill_n(d_v, key_tokens * problem.key_row(), 0.f);
+  const int stride = rounded_up(size, kLanes);
+  Size covered_keys = 0;
+  for (Size i = 0; i < group_count; ++i) covered_keys += groups[i].end - groups[i].start;
+  if (!group_count || covered_tokens(segments, segments + groups[group_count - 1].last_segment) < tokens)
+    std::fill_n(d_q, tokens * heads * size, 0.f);
+  if (covered_keys < key_tokens)
+    for (float* unseen : {d_k, d_v}) std::fill_n(unseen, key_tokens * problem.key_row(), 0.f);
 #pragma omp parallel
   {
-    std::vector<float> scratch((5 * stride + 2 * kKeys) * kQueries), key_sums, value_sums;
+    Scratch scratch(problem.stride);
+    std::vector<float> key_sums, value_sums;
 #pragma omp for schedule(dynamic)
     for (Size task = 0; task < group_count * key_heads; ++task) {
       const Group& group = groups[task / key_heads];
@@ -269,7 +270,7 @@ extern "C" void attention_backward(const float* q, const float* k, const float* 
       value_sums.assign(key_sums.size(), 0.f);
       for (int s = group.first_segment; s < group.last_segment; ++s)
         for (Size first = 0; first < (segments[s].end - segments[s].start) * problem.sharing(); first += kQueries)
-          backward_tile(Tile(problem, segments[s], head, first), gradients, scratch.data(), key_sums.data(),
+          backward_tile(Tile(problem, segments[s], scratch, head, first), gradients, key_sums.data(),
                         value_sums.data(), group.start);
       for (Size key = group.start; key < group.end; ++key) {
         const Size from = (key - group.start) * stride, to = key * problem.key_row() + head * size;

@@ -1,18 +1,10 @@
 // Convolution of channels-last video, forward only. Neither padding nor unfolded patches are ever stored.
-#include <vector>
-
-#include "simd.h"
+#include "geometry.h"
 
 namespace {
 
 constexpr Size kPixels = 8;  // output pixels whose sums stay in registers
 constexpr Size kTile = 256;  // output pixels whose inputs stay in cache while the weights pass
-
-// Each array is ordered frame, row, column.
-struct Geometry {
-  Size clips, inputs, outputs, size[3], result[3], kernel[3], stride[3], before[3];
-  Size taps() const { return kernel[0] * kernel[1] * kernel[2]; }
-};
 
 // [output, input, tap] becomes [block of outputs, tap, input, lane].
 std::vector<float> pack(const float* weight, const Geometry& g, Size blocks) {

@@ -1,46 +1,31 @@
-// Element-wise kernels over flat buffers: activations and the optimizer.
-#include <vector>
-
-#include "simd.h"
+// Element-wise kernels over flat buffers: activations, dropout, copies and the optimizer.
+#include "activations.h"
 
 namespace {
-
-enum Activation { kSilu, kTanhGelu, kGelu, kQuickGelu };  // the order of ACTIVATIONS in activation.py
-
-// Each activation is x * share(x). Returns the share and its derivative.
-template <Activation kind>
-inline void share_of(Vec x, Vec& share, Vec& slope) {
-  if constexpr (kind == kGelu) {
-    // The normal distribution's tail by Abramowitz and Stegun 26.2.17, good to 1e-7.
-    const Vec density = 0.39894228f * exponential(-0.5f * x * x), t = 1.f / (1.f + 0.2316419f * larger(x, -x));
-    const Vec series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
-    const Vec tail = density * series * t;
-    share = x < 0.f ? tail : 1.f - tail, slope = density;
-  } else {
-    constexpr float linear = kind == kSilu ? 1.f : kind == kQuickGelu ? 1.702f : 1.59576912f;
-    constexpr float cubic = kind == kTanhGelu ? 0.0713548163f : 0.f;
-    share = 1.f / (1.f + exponential(-larger(x * (linear + cubic * x * x), splat(-60.f))));
-    slope = share * (1.f - share) * (linear + 3 * cubic * x * x);
-  }
-}
 
 // Forward into `out` if d_y is null. Otherwise `out` gets the gradient of x, and d_up that of `up`.
 template <Activation kind>
 void activate(const float* x, const float* up, const float* d_y, float* out, float* d_up, Size count) {
-#pragma omp parallel for if (count > kWorthThreads)
-  for (Size i = 0; i < count; i += kLanes) {
-    const Size left = count - i;
-    const Vec in = load(x + i, left), factor = up ? load(up + i, left) : splat(1);
-    Vec share, slope;
+  const auto one_bunch = [=](Size i, Size left) __attribute__((always_inline)) {
+    const Bunch in = load_bunch(x + i, left);
+    Bunch share, slope;
     share_of<kind>(in, share, slope);
-    if (!d_y) {
-      store(out + i, in * share * factor, left);
-      continue;
-    }
-    const Vec upstream = load(d_y + i, left);
-    store(out + i, upstream * factor * (share + in * slope), left);
-    if (d_up) store(d_up + i, upstream * in * share, left);
-  }
+    if (!d_y) return store_bunch(out + i, up ? in * share * load_bunch(up + i, left) : in * share, left);
+    const Bunch upstream = load_bunch(d_y + i, left), d_x = upstream * (share + in * slope);
+    store_bunch(out + i, up ? d_x * load_bunch(up + i, left) : d_x, left);
+    if (d_up) store_bunch(d_up + i, upstream * in * share, left);
+  };
+  constexpr Size step = kBunch * kLanes;
+  const Size whole = count / step * step;
+#pragma omp parallel for if (count > kWorthThreads)
+  for (Size i = 0; i < whole; i += step) one_bunch(i, step);
+  if (whole < count) one_bunch(whole, count - whole);
+}
+
+inline uint32_t scrambled(uint32_t bits) {  // the finalizer of MurmurHash3
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return bits ^ bits >> 16;
 }
 
 }  // namespace
@@ -50,6 +35,38 @@ extern "C" void activation(const float* x, const float* up, const float* d_y, fl
   constexpr decltype(&activate<kSilu>) kernels[] = {activate<kSilu>, activate<kTanhGelu>, activate<kGelu>,
                                                     activate<kQuickGelu>};
   kernels[kind](x, up, d_y, out, d_up, count);
+}
+
+// The mask is a function of the seed and the place, so the backward pass is the same call and nothing is kept.
+extern "C" void dropout(const float* x, float* y, Size count, Size seed, double rate) {
+  const uint32_t low = seed, high = seed >> 32, limit = rate * 4294967295.0;
+  const float scale = 1 / (1 - rate);
+#pragma omp parallel for simd if (parallel : count > kWorthThreads)
+  for (Size i = 0; i < count; ++i) y[i] = x[i] * (scrambled(scrambled(uint32_t(i) + low) ^ high) < limit ? 0.f : scale);
+}
+
+// Lays a strided view out in order. Paddle's own copy divides to find each element, and is ten times slower.
+extern "C" void gather_strided(const float* x, float* y, const Size* shape, const Size* strides, Size axes) {
+  Size run = 1, outer = 1;
+  while (axes && (strides[axes - 1] == run || shape[axes - 1] == 1)) run *= shape[--axes];
+  std::vector<Size> starts{0};  // of the runs of the inner axes
+  while (axes && starts.size() < 64) {
+    const Size known = starts.size();
+    --axes;
+    for (Size i = known; i < known * shape[axes]; ++i) starts.push_back(starts[i - known] + strides[axes]);
+  }
+  for (Size axis = 0; axis < axes; ++axis) outer *= shape[axis];
+  const Size runs = starts.size();
+#pragma omp parallel for if (outer * runs * run > kWorthThreads)
+  for (Size block = 0; block < outer; ++block) {
+    const float* source = x;
+    for (Size axis = axes - 1, rest = block; axis >= 0; rest /= shape[axis--]) source += rest % shape[axis] * strides[axis];
+    float* target = y + block * runs * run;
+    if (run == 1)
+      for (Size i = 0; i < runs; ++i) target[i] = source[starts[i]];
+    else
+      for (Size i = 0; i < runs; ++i) std::memcpy(target + i * run, source + starts[i], 4 * run);
+  }
 }
 
 // `rate` and `epsilon` come with the bias corrections folded in.

@@ -2,11 +2,9 @@
 // `groups` gives each row's place in a table of scales, shifts or gates; null means row 0 for all.
 #include <omp.h>
 
-#include <vector>
+#include "product.h"
 
-#include "simd.h"
-
-// oneDNN's row-major product, from the copy that Paddle ships.
+// oneDNN's row-major product, from the copy that Paddle ships. Where it is null, our own runs.
 using Gemm = int (*)(char, char, Size, Size, Size, float, const float*, Size, const float*, Size, float, float*, Size);
 
 namespace {
@@ -37,6 +35,7 @@ extern "C" Size valid_groups(const int32_t* groups, Size rows, Size table_rows) 
 
 extern "C" void linear_forward(Gemm gemm, const float* x, const float* weight, const float* bias, float* y, Size rows,
                                Size inputs, Size outputs) {
+  if (!gemm) return product({x, inputs, 1}, {weight, outputs, 1}, bias, y, outputs, rows, outputs, inputs);
   if (bias) {
 #pragma omp parallel for if (rows * outputs > kWorthThreads)
     for (Size row = 0; row < rows; ++row) std::copy_n(bias, outputs, y + row * outputs);
@@ -46,9 +45,14 @@ extern "C" void linear_forward(Gemm gemm, const float* x, const float* weight, c
 
 extern "C" void linear_backward(Gemm gemm, const float* x, const float* weight, const float* d_y, float* d_x,
                                 float* d_weight, float* d_bias, Size rows, Size inputs, Size outputs) {
-  if (d_x) gemm('N', 'T', rows, inputs, outputs, 1, d_y, outputs, weight, outputs, 0, d_x, inputs);
-  if (d_weight) gemm('T', 'N', inputs, outputs, rows, 1, x, inputs, d_y, outputs, 0, d_weight, outputs);
   if (d_bias) sum_by_group(d_bias, 1, nullptr, rows, outputs, [=](Size row, Size i) { return d_y[row * outputs + i]; });
+  if (gemm) {
+    if (d_weight) gemm('T', 'N', inputs, outputs, rows, 1, x, inputs, d_y, outputs, 0, d_weight, outputs);
+    if (d_x) gemm('N', 'T', rows, inputs, outputs, 1, d_y, outputs, weight, outputs, 0, d_x, inputs);
+  } else {
+    if (d_weight) product({x, 1, inputs}, {d_y, outputs, 1}, nullptr, d_weight, outputs, inputs, outputs, rows);
+    if (d_x) product({d_y, outputs, 1}, {weight, 1, outputs}, nullptr, d_x, inputs, rows, inputs, outputs);
+  }
 }
 
 // y = normalised(x) * (offset + scale) + shift. `moments` keeps each row's mean and inverse deviation.

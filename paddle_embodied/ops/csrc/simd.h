@@ -5,6 +5,11 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
+#include <vector>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -15,28 +20,24 @@ constexpr int kLanes = 4;
 #endif
 
 using Size = int64_t;
-typedef float Vec __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
-typedef int32_t IntVec __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef float VecInMemory __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 constexpr Size kWorthThreads = 1 << 15;  // elements below which waking the threads costs more than it saves
 
 inline Vec splat(float x) { return x - Vec{}; }
-inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
-inline Vec at(const float* p) { return *reinterpret_cast<const Vec*>(p); }
-inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+inline VecInMemory& at(float* p) { return *reinterpret_cast<VecInMemory*>(p); }
+inline Vec at(const float* p) { return *reinterpret_cast<const VecInMemory*>(p); }
 
-// Within 2 ulp. Exactly 0 below -80, which keeps slow denormal numbers out of what follows.
-inline Vec exponential(Vec x) {
-  const Vec bounded = x > 88.f ? splat(88.f) : (x < -80.f ? splat(-80.f) : x);
-  const Vec rounder = splat(12582912.f);  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  const Vec shifted = bounded * 1.44269504f + rounder;
-  const Vec power = shifted - rounder;
-  const Vec r = bounded - power * 0.693359375f + power * 2.12194440e-4f;
-  Vec series = r * (1.f / 720) + 1.f / 120;
-  series = (((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r * r + r + 1.f;
-  const Vec scale = (Vec)(((IntVec)shifted - (IntVec)rounder + 127) << 23);
-  return x < -80.f ? Vec{} : series * scale;
-}
+// Both give b if either is not a number.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
+inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 // Whole vectors, or the first `count` lanes at the end of an array.
 inline Vec load(const float* p, Size count) {
@@ -52,4 +53,62 @@ inline void store(float* p, Vec v, Size count) {
     return;
   }
   for (Size i = 0; i < count; ++i) p[i] = v[i];
+}
+
+inline float sum_of_lanes(Vec v) {
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4], sum;
+  std::memcpy(quads, &v, sizeof v);
+  sum = quads[0];
+  for (int i = 1; i < kLanes / 4; ++i) sum += quads[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+inline Size rounded_up(Size count, Size multiple) { return (count + multiple - 1) / multiple * multiple; }
+
+// Aligned floats that start as zeros.
+class Buffer {
+ public:
+  explicit Buffer(Size count) : values_(count + 16) {}
+  float* data() { return values_.data() + (-reinterpret_cast<uintptr_t>(values_.data()) % 64) / 4; }
+
+ private:
+  std::vector<float> values_;
+};
+
+// target[c, r] = source[r, c] for a square of kLanes.
+inline void transpose_square(const float* source, Size source_row, float* target, Size target_row) {
+#ifdef __AVX2__
+  for (int r = 0; r < kLanes; r += 8)
+    for (int c = 0; c < kLanes; c += 4) {
+      __m256 v[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        const float* low = source + (r + i) * source_row + c;
+        v[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)), _mm_loadu_ps(low + 4 * source_row), 1);
+      }
+      const __m256 early[] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpackhi_ps(v[0], v[1])};
+      const __m256 late[] = {_mm256_unpacklo_ps(v[2], v[3]), _mm256_unpackhi_ps(v[2], v[3])};
+#pragma GCC unroll 2
+      for (int i = 0; i < 2; ++i) {
+        _mm256_storeu_ps(target + (c + 2 * i) * target_row + r, _mm256_shuffle_ps(early[i], late[i], 0x44));
+        _mm256_storeu_ps(target + (c + 2 * i + 1) * target_row + r, _mm256_shuffle_ps(early[i], late[i], 0xee));
+      }
+    }
+#else
+  for (int r = 0; r < kLanes; ++r)
+    for (int c = 0; c < kLanes; ++c) target[c * target_row + r] = source[r * source_row + c];
+#endif
+}
+
+inline void transpose(const float* source, Size source_row, float* target, Size target_row, Size rows, Size columns) {
+  for (Size r = 0; r < rows; r += kLanes)
+    for (Size c = 0; c < columns; c += kLanes) {
+      if (r + kLanes <= rows && c + kLanes <= columns) {
+        transpose_square(source + r * source_row + c, source_row, target + c * target_row + r, target_row);
+        continue;
+      }
+      for (Size i = r; i < std::min(rows, r + kLanes); ++i)
+        for (Size j = c; j < std::min(columns, c + kLanes); ++j) target[j * target_row + i] = source[i * source_row + j];
+    }
 }

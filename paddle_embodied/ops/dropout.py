@@ -1,0 +1,35 @@
+"""Dropout that keeps no mask."""
+
+import math
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_embodied.ops import native
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Zeroes a share `rate` of x, and scales the rest up. It follows `paddle.seed`. A rate of 0 costs nothing."""
+    if not rate:
+        return x
+    if not native.handles(x):
+        return paddle.nn.functional.dropout(x, rate)
+    return _Dropout.apply(x, paddle.randint(0, 2**31 - 1, [2]).tolist(), float(rate))
+
+
+def _masked(x: Tensor, seed: list[int], rate: float) -> Tensor:
+    y = native.empty(x.shape, x)
+    native.call("dropout", x, y, math.prod(x.shape), seed[0] << 32 | seed[1], rate)
+    return y
+
+
+class _Dropout(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seed: list[int], rate: float) -> Tensor:
+        ctx.mask = seed, rate
+        return _masked(x, seed, rate)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:
+        return _masked(d_y, *ctx.mask)

@@ -1,0 +1,57 @@
+"""Attention over ranges by variable-length flash attention, or by FlashMask where that would repeat keys."""
+
+import paddle
+from paddle import Tensor
+from paddle.nn.functional import flash_attention as kernels
+
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.ops.arrays import constant
+from paddle_embodied.ops.gpu import trust
+from paddle_embodied.ops.gpu.flash_layouts import Sequences, mask_columns, sequences
+
+WIDEST_HEAD, NARROW_HEAD = 256, 128  # some GPUs lack the backward pass of wider heads, so those have their own trial
+_HEAD_MULTIPLE = 8
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, ranges: Ranges, scale: float, key_bias: Tensor | None
+) -> Tensor | None:
+    """As `ops.attention`, or None where neither kernel applies."""
+    size = q.shape[2]
+    padded = -(-(size + 2 * (key_bias is not None)) // _HEAD_MULTIPLE) * _HEAD_MULTIPLE
+    if v.dtype not in trust.HALF_TYPES or padded > WIDEST_HEAD or not ranges.spans:
+        return None
+    layout, wide = (ranges.spans, q.shape[0], k.shape[0]), " for wide heads" * (padded > NARROW_HEAD)
+    runs, columns = sequences(*layout), mask_columns(*layout)
+    repeats_keys = runs is None or runs.key_edges[-1] > k.shape[0]
+    if repeats_keys and columns is not None and trust.allows(f"FlashMask{wide}", q):
+        q, k, v = _widened(q * (scale * padded**0.5), k, v, key_bias, padded**-0.5, padded)  # it has no scale setting
+        mixed = paddle.nn.functional.flashmask_attention(*(x.unsqueeze(0) for x in (q, k, v)), constant(columns))
+        mixed = mixed.squeeze(0)
+    elif runs is not None and trust.allows(f"flash attention{wide}", q):
+        q, k, v = _widened(q, k, v, key_bias, scale, padded)
+        mixed = _in_sequences(q, k, v, runs, scale)
+    else:
+        return None
+    return mixed if padded == size else mixed[:, :, :size]
+
+
+def _in_sequences(q: Tensor, k: Tensor, v: Tensor, runs: Sequences, scale: float) -> Tensor:
+    if runs.key_rows is not None:
+        k, v = (paddle.gather(x, constant(runs.key_rows)) for x in (k, v))
+    edges = constant(runs.query_edges), constant(runs.key_edges)
+    return kernels.flash_attn_unpadded(q, k, v, *edges, *runs.longest, scale, causal=runs.causal)[0]
+
+
+def _widened(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, padded: int) -> list[Tensor]:
+    """Heads of `padded` channels. The kernels take no bias, so it rides in two channels: rounded, and the remainder."""
+    q, k, extra = q.astype(v.dtype), k.astype(v.dtype), padded - v.shape[2]
+    if not extra:
+        return [q, k, v]
+    tails = [paddle.full([*x.shape[:2], extra], value, v.dtype) for x, value in ((q, 1.0), (k, 0.0), (v, 0.0))]
+    if bias is not None:
+        exact = bias.astype("float32") / scale
+        remainder = exact - exact.astype(v.dtype).astype("float32")
+        channels = paddle.stack([exact, remainder, *[paddle.zeros_like(exact)] * (extra - 2)], axis=-1)
+        tails[1] = channels.unsqueeze(1).tile([1, k.shape[1], 1]).astype(v.dtype)
+    return [paddle.concat([x, tail], axis=-1) for x, tail in zip((q, k, v), tails, strict=True)]

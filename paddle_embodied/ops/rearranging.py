@@ -1,0 +1,46 @@
+"""Transposes and slices. Paddle's own give strided views, which its CPU build copies one element at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_embodied.ops import native
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """`x.transpose(order)`, in memory of its own."""
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"{order} does not list the axes of a tensor of shape {x.shape}.")
+    return _Permutation.apply(x, list(order)) if native.handles(x) else x.transpose(list(order))
+
+
+def part(x: Tensor, start: int, end: int | None = None, axis: int = 0) -> Tensor:
+    """Entries [start, end) along an axis, in memory of their own."""
+    length = x.shape[axis]
+    end = length if end is None else end
+    sections = [count for count in (start, end - start, length - end) if count]
+    if start == end or not x.place.is_cpu_place():
+        return paddle.slice(x, [axis], [start], [end])
+    return x if len(sections) == 1 else paddle.split(x, sections, axis)[int(start > 0)]
+
+
+def _copy(x: Tensor, order: list[int]) -> Tensor:
+    shape = np.array(x.shape, np.int64)
+    strides = np.append(np.cumprod(shape[:0:-1])[::-1], 1).astype(np.int64)
+    y = native.empty(shape[order].tolist(), x)
+    native.call("gather_strided", x, y, shape[order], strides[order], len(order))
+    return y
+
+
+class _Permutation(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: list[int]) -> Tensor:
+        ctx.order = order
+        return _copy(x, order)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:
+        return _copy(d_y, np.argsort(ctx.order).tolist())

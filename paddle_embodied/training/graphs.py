@@ -1,0 +1,122 @@
+"""`--cuda-graphs`: a micro-batch's forward and backward passes, recorded once for each layout and then replayed."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.device.cuda import graphs
+
+from paddle_embodied.core.family import Batch
+from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.trees import leaves, map_leaves
+from paddle_embodied.distributed.engine import Engine
+from paddle_embodied.ops import internals
+from paddle_embodied.ops.arrays import keeping_constants
+
+logger = logging.getLogger(__name__)
+
+MAX_GRAPHS = 4  # each holds its own activations
+MAX_WAITING = 32  # layouts that have been seen once
+_TOLERANCE = 0.02
+
+Passes = tuple[dict[str, Tensor], list[Tensor | None]]  # each loss term's sum, and each parameter's gradient
+
+
+def layout_of(tree: Any) -> Any:
+    """Equal for batches that run the same kernels on the same shapes."""
+    if isinstance(tree, Tensor):
+        return tuple(tree.shape), tree.dtype
+    if isinstance(tree, np.ndarray):
+        return tree.tobytes()
+    if isinstance(tree, Ranges):
+        return tree.spans
+    if isinstance(tree, Slots) or dataclasses.is_dataclass(tree):
+        tree = vars(tree)
+    if isinstance(tree, Mapping):
+        tree = list(tree.items())
+    return tuple(map(layout_of, tree)) if isinstance(tree, list | tuple) else tree
+
+
+def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+    """What `work` returns, and a function that runs its kernels again on the same memory."""
+    graph = graphs.CUDAGraph()
+    graph.capture_begin()
+    try:
+        result = work()
+    finally:
+        graph.capture_end()
+    return result, graph.replay
+
+
+class _Graph:
+    def __init__(self, passes: Callable[..., Passes], inputs: tuple) -> None:
+        self.inputs = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
+        passes(*self.inputs)  # so that every constant is on the device
+        with keeping_constants() as self.constants:
+            self.outputs, self.replay = record(lambda: passes(*self.inputs))
+
+    def __call__(self, inputs: tuple) -> Passes:
+        for target, source in zip(leaves(self.inputs, Tensor), leaves(inputs, Tensor), strict=True):
+            internals.copy_into(internals.local(target), internals.local(source))
+        self.replay()
+        return map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, self.outputs)
+
+
+def _distance(first: Passes, second: Passes, weight: float = 1.0) -> float:
+    pairs = zip(leaves(first, Tensor), leaves(second, Tensor), strict=True)
+    return float(paddle.add_n([(a - weight * b).astype("float32").square().sum() for a, b in pairs])) ** 0.5
+
+
+class Graphs:
+    """A layout is recorded when it comes a second time. Its first replay must match an ordinary pass."""
+
+    def __init__(self, loss_sums: Callable[[Batch], Mapping[str, Tensor]], engine: Engine) -> None:
+        self.loss_sums, self.engine = loss_sums, engine
+        self.parameters = [member.parameter for member in engine.members]
+        self._graphs: dict[Any, _Graph] = {}
+        self._waiting: dict[Any, tuple] = {}
+        self._is_recording = True
+
+    def replay(self, batch: Batch, weights: Mapping[str, float]) -> Passes | None:
+        """Of the loss that `weights` make of the terms. None if this batch must run the ordinary way."""
+        bare = dataclasses.replace(batch, counts={})  # type: ignore[type-var]
+        inputs = bare, {term: paddle.full([], weight, "float32") for term, weight in weights.items()}
+        layout = layout_of(inputs)
+        if layout not in self._graphs and self._is_recording:
+            if layout in self._waiting:
+                self._record(layout, self._waiting.pop(layout), inputs)
+            elif len(self._waiting) < MAX_WAITING:
+                self._waiting[layout] = inputs
+            else:
+                self._stop_recording("few batches have the same shapes")
+        return self._graphs[layout](inputs) if layout in self._graphs else None
+
+    def _passes(self, batch: Batch, weights: Mapping[str, Tensor]) -> Passes:
+        terms = {term: value for term, value in self.loss_sums(batch).items() if term in weights}
+        loss = paddle.add_n([value * weights[term] for term, value in terms.items()])
+        with self.engine.unobserved():
+            return terms, list(paddle.grad(loss, self.parameters, allow_unused=True))
+
+    def _record(self, layout: Any, earlier: tuple, inputs: tuple) -> None:
+        if len(self._graphs) == MAX_GRAPHS:
+            return self._stop_recording(f"the limit is {MAX_GRAPHS} sets of shapes")
+        try:
+            graph = _Graph(self._passes, earlier)
+            found, wanted = graph(inputs), self._passes(*inputs)
+            from_dropout = 2 * _distance(self._passes(*inputs), wanted)
+            if not _distance(found, wanted) <= from_dropout + _TOLERANCE * _distance(wanted, wanted, 0):
+                raise ValueError("a replay differs from an ordinary pass")
+        except Exception as failure:  # such as a copy to the host inside the model
+            return self._stop_recording(" ".join(str(failure).split())[:200])
+        self._graphs[layout] = graph
+        return None
+
+    def _stop_recording(self, cause: str) -> None:
+        logger.warning(f"No more CUDA graphs are recorded: {cause}. Batches that have none run as usual.")
+        self._is_recording = False
+        self._waiting.clear()

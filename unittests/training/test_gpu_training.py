@@ -1,0 +1,113 @@
+"""Whole runs through the GPU's paths, on stand-ins, and through `--compile`. Each must give the ordinary run."""
+
+import contextlib
+from unittest.mock import patch
+
+import numpy as np
+import paddle
+import pytest
+from paddle import Tensor
+
+from paddle_embodied.api import assembly
+from paddle_embodied.core.config_files import shipped_configs
+from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.trees import leaves
+from paddle_embodied.ops import compiling, internals
+from paddle_embodied.training import graphs
+from paddle_embodied.training.trainer import Trainer
+from unittests.ops.gpu_stand_ins import pretend_gpu
+from unittests.training.runs import curves, run
+
+FLAGS = {"dataset_format": "dummy", "train_iters": 3, "global_batch_size": 2, "save_interval": 0, "visualdl": False}
+FLAGS |= {"lr_warmup_iters": 0, "num_workers": 0}
+ONE_LAYOUT = ["data.dummy.words=[3,3]", "model.state_in_prompt=false"]
+
+
+def trained(folder, name="pi05_tiny", dotlist=(), **flags):
+    run(name, dotlist, FLAGS | {"output_dir": folder} | flags)
+    return curves(folder)
+
+
+@contextlib.contextmanager
+def no_host_copies():
+    """What makes the host wait for the GPU. A CUDA graph cannot record these either."""
+
+    def refuse(*_, **__):
+        raise AssertionError("a copy between the host and the device")
+
+    with contextlib.ExitStack() as stack:
+        for name in ("numpy", "item", "tolist", "__float__", "__int__", "__bool__"):
+            stack.enter_context(patch.object(Tensor, name, refuse))
+        stack.enter_context(patch.object(paddle, "to_tensor", refuse))
+        yield
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.endswith("_tiny")])
+def test_a_family_trains_alike_and_never_waits_inside_a_pass(name, tmp_path, monkeypatch):
+    wanted, add = trained(tmp_path / "cpu", name), Trainer._add_micro_batch
+    with pretend_gpu() as calls:
+        np.testing.assert_allclose(trained(tmp_path / "gpu", name), wanted, rtol=2e-4)
+    assert calls["flash_attn_unpadded"] + calls["flashmask_attention"] > 10 and calls["adamw"] > 2
+
+    def twice(self, *arguments):
+        add(self, *arguments)  # which sends the constants
+        with no_host_copies():
+            return add(self, *arguments)
+
+    monkeypatch.setattr(Trainer, "_add_micro_batch", twice)
+    trained(tmp_path / "watched", name, train_iters=1)
+
+
+@pytest.mark.parametrize("name", ["pi05_tiny", "lingbot_va_tiny", "xvla_tiny", "groot_n1_7_tiny"])
+def test_compiling_changes_nothing(name, tmp_path, caplog):
+    with patch.object(compiling, "_checked_program", wraps=compiling._checked_program) as build:
+        found = trained(tmp_path / "compiled", name, compile=True, recompute=name == "pi05_tiny")
+    np.testing.assert_allclose(found, trained(tmp_path / "eager", name), rtol=1e-4)
+    assert 3 <= build.call_count <= 20
+    assert "uncompiled" not in caplog.text
+
+
+def test_a_program_that_is_wrong_is_not_used(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(paddle.jit, "to_static", lambda function, **_: lambda given: 2 * function(given))
+    np.testing.assert_allclose(trained(tmp_path / "a", compile=True), trained(tmp_path / "b"), rtol=1e-4)
+    assert "plain_norm runs uncompiled" in caplog.text
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Stands in for recording. Like a graph, a replay reads the recorded inputs and writes the recorded outputs."""
+    counted = []
+
+    def record(work):
+        def replay():
+            counted.append(work)
+            for target, source in zip(leaves(outputs, Tensor), leaves(work(), Tensor), strict=True):
+                internals.copy_into(target, source)
+
+        with no_host_copies():
+            outputs = work()
+        return outputs, replay
+
+    monkeypatch.setattr(graphs, "record", record)
+    monkeypatch.setattr(assembly, "has_gpu", lambda: True)
+    return counted
+
+
+@pytest.mark.parametrize("flags", [{}, {"dtype": "bfloat16", "gradient_accumulation_steps": 2}])
+def test_graphs_change_nothing(flags, replays, tmp_path, caplog):
+    found = trained(tmp_path / "graphs", dotlist=ONE_LAYOUT, cuda_graphs=True, train_iters=5, **flags)
+    np.testing.assert_allclose(found, trained(tmp_path / "b", dotlist=ONE_LAYOUT, train_iters=5, **flags), rtol=1e-4)
+    assert len(replays) == 5 * flags.get("gradient_accumulation_steps", 1)
+    assert "CUDA" not in caplog.text
+
+
+def test_a_graph_that_ignores_its_inputs_is_not_used(replays, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(graphs, "record", lambda work: (work(), lambda: None))
+    found = trained(tmp_path / "graphs", dotlist=ONE_LAYOUT, cuda_graphs=True)
+    np.testing.assert_allclose(found, trained(tmp_path / "eager", dotlist=ONE_LAYOUT), rtol=1e-4)
+    assert caplog.text.count("a replay differs") == 1
+
+
+def test_graphs_need_a_gpu(tmp_path):
+    with pytest.raises(UserError, match="needs a GPU"):
+        trained(tmp_path / "run", cuda_graphs=True)
