@@ -53,6 +53,6 @@ def test_the_dry_run_follows_the_table_of_stages(capsys):
     assert main(["train", "--model-name", "pi05", "--dtype", "float32", "--dry-run", "--nproc", "4"]) == 0
     lines = capsys.readouterr().out.splitlines()
     trained = int(lines[0].split()[3].replace(",", "")) / 1e9
-    memory, sent = np.transpose([[float(word) for word in line.split()[1::2]] for line in lines[2:6]])
+    _, memory, _, _, sent = np.transpose([[float(word) for word in line.split()[1::2]] for line in lines[2:6]])
     np.testing.assert_allclose(memory[:3] / trained, [16, 10, 7], rtol=0.05)
     np.testing.assert_allclose(sent / trained / 4, [1.5, 1.5, 1.5, 2.25], rtol=0.05)

@@ -2,31 +2,52 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Sequence
+
+import paddle
 
 from paddle_embodied.api.assembly import trainable_policy
 from paddle_embodied.api.configs import family_class
+from paddle_embodied.api.rehearsing import Activations, longest_batch, rehearse
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, require
-from paddle_embodied.core.family import Family
-from paddle_embodied.core.sample import Robot
+from paddle_embodied.core.family import Batch, Family
+from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import robots_of, split_parts
 from paddle_embodied.distributed.partition import BucketPlan, find_units, plan_buckets
-from paddle_embodied.training.preparing import sharding_stage
+from paddle_embodied.training.preparing import recomputed_layers, sharding_stage
 
 
-def _family(config: RunConfig) -> Family:
-    """On the run's data. Without data, on the first of some common robots that the family accepts."""
+def _family_and_batch(config: RunConfig) -> tuple[Family, Batch | None]:
+    """A batch of one sample. Robot families need no tokenizer's files for it; conversations do, and need data."""
     kind, training = family_class(config.model.model_type), config.training
+    has_data = training.dataset_path or config.data.mixture or training.dataset_format != "auto"
     if kind.own_sources.__func__ is not Family.own_sources.__func__:  # type: ignore[attr-defined]
-        return kind(config.model, [])
-    if training.dataset_path or config.data.mixture or training.dataset_format != "auto":
-        return kind(config.model, robots_of(split_parts(config.data, training)[0]))
-    for width, cameras in itertools.product((7, 8, 14, 16, 20), (2, 3, 1)):
+        family, sources = kind(config.model, []), kind.own_sources(config) if has_data else None
+        if sources is None:
+            return family, None
+        costliest = max(range(len(sources[0])), key=lambda index: sources[0].cost(index, Draw(0, 0)))
+        return family, family.collate([sources[0].load(costliest, Draw(0, 0))], [Draw(0, 0)])
+    if has_data:
+        family = kind(config.model, robots_of(split_parts(config.data, training)[0]), "builtin")
+        return family, longest_batch(family)
+    for width, cameras in itertools.product((7, 8, 14, 16, 20), (2, 3, 1)):  # common robots
         sizes = {f"camera_{index}": (256, 256) for index in range(cameras)}
         with contextlib.suppress(UserError):
-            return kind(config.model, [Robot(config.data.embodiment or "robot", sizes, width, width, 15.0)])
+            family = kind(
+                config.model, [Robot(config.data.embodiment or "robot", sizes, width, width, 15.0)], "builtin"
+            )
+            return family, longest_batch(family)
     raise UserError("These settings fit no common robot. Give the dry run your data with --dataset-path.")
+
+
+def _encoder_bytes(family: Family, config: RunConfig) -> int:
+    if getattr(config.data, "feature_cache", None):
+        return 0
+    with paddle.LazyGuard():
+        layers = [encoder.build() for encoder in family.encoders.values()]
+    return sum(4 * math.prod(parameter.shape) for layer in layers for parameter in layer.parameters())
 
 
 def _width(plan: BucketPlan) -> int:
@@ -64,22 +85,33 @@ def sent_bytes(plans: Sequence[BucketPlan], stage: int, shards: int, ranks: int,
 
 
 def dry_run(config: RunConfig, ranks: int) -> list[str]:
-    training = config.training
-    policy = trainable_policy(_family(config), training)
+    paddle.set_device("cpu")
+    training, (family, batch) = config.training, _family_and_batch(config)
+    policy = trainable_policy(family, training)
     parameters, stage = dict(policy.named_parameters()), sharding_stage(policy, training, None)
     units, shards = find_units(policy, stage.units), training.hsdp_shard_size or ranks
     require(ranks % shards == 0, f"--hsdp-shard-size {shards} must divide the {ranks} ranks. Give --nproc.")
     slots = 2 * (training.optimizer != "SGD") + (training.ema_decay is not None)
-    micro_batches = training.micro_batches(ranks, training.samples_per_step(ranks))
-    lines = [f"stage   memory a rank   sent a step      on {ranks} rank{'s' * (ranks > 1)}, in {training.dtype}"]
+    batch_size = training.samples_per_step(ranks)
+    micro_batches = training.micro_batches(ranks, batch_size)
+    samples = -(-batch_size // (ranks * micro_batches))
+    each = rehearse(policy, batch, recomputed_layers(policy, training)) if batch else Activations(0, 0)
+    activations, encoders = samples * sum(each), _encoder_bytes(family, config)
+    lines = [_row(["stage", "memory a rank", "state", "activations", "encoders", "sent a step"])]
     for level in range(4 if ranks > 1 else 1):
         plans = plan_buckets(policy, parameters, units, stage, level)
-        memory, sent = state_bytes(plans, level, shards, slots), sent_bytes(plans, level, shards, ranks, micro_batches)
-        lines.append(f"{level:>5}{memory / 1e9:>13.3f} GB{sent / 1e9:>11.3f} GB")
+        parts = [state_bytes(plans, level, shards, slots), activations, encoders]
+        sizes = [sum(parts), *parts, sent_bytes(plans, level, shards, ranks, micro_batches)]
+        lines.append(_row([str(level), *(f"{size / 1e9:.3f} GB" for size in sizes)]))
     total, trained = (sum(plan.elements for plan in plans if plan.trainable or all_) for all_ in (True, False))
-    heading = f"{config.model.model_type}: {total:,} parameters, {trained:,} trained"
+    counted = f"for {samples} of the longest samples, in float32" if batch else "not counted without --dataset-path"
     return [
-        heading,
+        f"{config.model.model_type}: {total:,} parameters, {trained:,} trained",
         *lines,
-        "Memory is weights, gradients and optimizer state. Activations and frozen encoders come on top.",
+        f"On {ranks} rank{'s' * (ranks > 1)}, in {training.dtype}. State is weights, gradients and the optimizer's moments.",
+        f"Activations are {counted}. Python and Paddle take about 0.5 GB more.",
     ]
+
+
+def _row(cells: Sequence[str]) -> str:
+    return f"{cells[0]:>5}" + "".join(f"{cell:>15}" for cell in cells[1:])

@@ -1,0 +1,122 @@
+"""Measures a model's activations without computing or allocating it.
+
+One made-up sample goes through the real forward pass. The kernels are skipped, so their results are pages that nothing
+touches, and all the weights share one such buffer. Of a stack of equal blocks only the first runs.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from paddle_embodied.core import paths
+from paddle_embodied.core.encoders import Encode, Pending
+from paddle_embodied.core.family import Batch, Family
+from paddle_embodied.core.sample import Draw, Robot, Sample
+from paddle_embodied.core.statistics import Summary
+from paddle_embodied.core.trees import leaves
+from paddle_embodied.ops import internals, native
+from paddle_embodied.ops.arrays import to_tensors
+from paddle_embodied.training.graphs import layout_of
+from paddle_embodied.transforms.pipeline import Pipeline
+
+_INSTRUCTION = "pick up the black bowl next to the plate and place it on the stove"
+_STEPS_LEFT = range(100_000, 100_128)  # far from the end of an episode. A clip's length may depend on them
+
+
+def longest_batch(family: Family) -> Batch:
+    """One sample of the costliest robot and window."""
+    choices = (
+        (robot, window)
+        for robot in family.robots.values()
+        for left in _STEPS_LEFT
+        for window in family.windows(robot, left)
+    )
+    robot, window = max(choices, key=lambda choice: family.cost(*choice))
+    rng = np.random.default_rng(0)
+    sample = Sample(
+        images={
+            camera: np.zeros((len(window.frames), *_frame_size(family, robot, camera), 3), np.uint8)
+            for camera in robot.cameras
+        },
+        state=rng.random((len(window.states), robot.state_dim), np.float32) if robot.state_dim else None,
+        actions=rng.random((len(window.actions), robot.action_dim), np.float32),
+        instruction=_INSTRUCTION,
+        embodiment=robot.embodiment,
+        frame_valid=np.ones(len(window.frames), bool),
+        action_valid=np.ones(len(window.actions), bool),
+        extras={"window": window},
+    )
+    statistics = {name: _statistics(other, len(window.actions)) for name, other in family.robots.items()}
+
+    def features(pending: Pending) -> np.ndarray:
+        return np.zeros(family.encoders[pending.encoder].feature_shape(pending.inputs), np.float32)
+
+    transformed = Pipeline(family, statistics).apply(sample, None)[0]
+    return family.collate([Encode(features).apply(transformed, None)], [Draw(0, 0)])
+
+
+def _frame_size(family: Family, robot: Robot, camera: str) -> tuple[int, ...]:
+    return tuple((family.resize(robot, camera) or robot.cameras[camera])[:2])
+
+
+def _statistics(robot: Robot, steps: int) -> dict[str, Summary]:
+    shapes = {"state": (robot.state_dim,), "action": (robot.action_dim,), "action_by_step": (steps, robot.action_dim)}
+    return {name: Summary.of(np.stack([np.zeros(shape), np.ones(shape)])) for name, shape in shapes.items()}
+
+
+class Activations(NamedTuple):
+    """Bytes for one sample, in float32."""
+
+    kept: int  # from the forward pass for the backward pass
+    largest_block: int  # what one block needs while it runs
+
+
+class _Tally:
+    def __init__(self, weights: Tensor) -> None:
+        self.weights = weights.data_ptr()
+        self.saved: dict[int, Tensor] = {}  # alive, so that an address stands for one tensor
+        self.blocks: dict[Any, tuple[Any, int]] = {}
+        self.in_blocks = self.largest_block = 0
+
+    def save(self, tensor: Tensor) -> int:
+        if internals.has_memory(tensor) and tensor.data_ptr() != self.weights:
+            self.saved[tensor.data_ptr()] = tensor.detach()
+        return 0
+
+    def run_block(
+        self, layer: nn.Layer, forward: Callable[..., Any], is_recomputed: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        inputs = leaves((args, kwargs), Tensor)
+        settings = [value for part in layer.sublayers(True) for value in vars(part).values() if isinstance(value, int)]
+        trains = [tensor.stop_gradient for tensor in (*inputs, *layer.parameters())]
+        key = type(layer), layout_of([args, kwargs, layer.parameters(), settings, trains])
+        if key not in self.blocks:
+            outside, self.saved = self.saved, {}
+            self.blocks[key], self.saved = (forward(*args, **kwargs), _bytes(self.saved.values())), outside
+        outputs, size = self.blocks[key]
+        self.largest_block = max(self.largest_block, size)
+        self.in_blocks += _bytes(inputs[:1]) if is_recomputed and size else size
+        return outputs
+
+
+def _bytes(tensors: Collection[Tensor]) -> int:
+    return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors)
+
+
+def rehearse(policy: nn.Layer, batch: Batch, recomputed: Collection[str]) -> Activations:
+    """`policy` was built lazily, and is of no use afterwards."""
+    weights = paddle.empty([max(math.prod(parameter.shape) for parameter in policy.parameters())], "float32")
+    for parameter in policy.parameters():
+        internals.become(parameter, internals.window(weights, 0, math.prod(parameter.shape)).reshape(parameter.shape))
+    tally = _Tally(weights)
+    for name, layer in policy.named_sublayers():
+        if name in recomputed or any(paths.is_named(name, pattern) for pattern in policy.plan.recompute):
+            layer.forward = functools.partial(tally.run_block, layer, layer.forward, name in recomputed)
+    with native.skipping_kernels(), paddle.autograd.saved_tensors_hooks(tally.save, lambda _: None):
+        policy(to_tensors(batch))
+    return Activations(tally.in_blocks + _bytes(tally.saved.values()), tally.largest_block)
