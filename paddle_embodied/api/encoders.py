@@ -80,6 +80,11 @@ class Encoders(Mapping[str, Any]):
             self._memo_bytes -= self._memo.popitem(last=False)[1].nbytes
         return features
 
+    def forget(self) -> None:
+        """Drops the recent features."""
+        self._memo.clear()
+        self._memo_bytes = 0
+
     def cache(self, folder: str) -> FeatureCache:
         identities = {
             name: digest(__version__, type(encoder).__name__, encoder.size, self._record(name)["sha256"])

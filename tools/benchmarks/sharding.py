@@ -1,10 +1,11 @@
 """Measures auto-DP's memory, its scaling and its checkpoints under kills.
 
 python tools/benchmarks/sharding.py memory    # about 20 minutes
-python tools/benchmarks/sharding.py scaling   # about 3 minutes, on an idle machine with two cores or more
+python tools/benchmarks/sharding.py scaling   # about 5 minutes, on an idle machine with two cores and 16 GB
 python tools/benchmarks/sharding.py kills     # about 8 minutes
 """
 
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing import connection
 from pathlib import Path
 
 TRAIN = [sys.executable, "-m", "paddle_embodied", "train", "--dataset-format", "dummy", "--no-visualdl"]
@@ -22,6 +24,18 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 LARGE = ["model.language={layers: 17, width: 512, heads: 4, head_size: 16, mlp: 8192}", "model.vision.image_size=14"]
 UNIT_MB = 4 * (3 * 512 * 8192 + 512 * 160) / 2**20
 BYTES = [lambda n: 16, lambda n: 8 + 8 / n, lambda n: 4 + 12 / n, lambda n: 16 / n]
+
+
+def launcher(ranks, folder):
+    return [
+        sys.executable,
+        "-m",
+        "paddle.distributed.launch",
+        "--nproc_per_node",
+        str(ranks),
+        "--log_dir",
+        f"{folder}/log",
+    ]
 
 
 def megabytes(field):
@@ -35,6 +49,7 @@ def memory_of_one_rank(folder, stage):
     from paddle_embodied.distributed.world import world
 
     flags = {"dataset_format": "dummy", "per_device_batch_size": 1, "sharding_stage": stage, "visualdl": False}
+    flags["gradient_accumulation_steps"] = 2  # without it stage 1 keeps no more gradients than stage 2
     train(load_config("pi05_tiny", output_dir=f"{folder}/idle-{stage}-{world().size}", train_iters=1, **flags))
     idle, run = megabytes("VmRSS"), Path(folder) / "run"
     saved = list_checkpoints(run)
@@ -51,8 +66,7 @@ def memory():
     for label, variables in (("returns memory", {"MALLOC_MMAP_THRESHOLD_": "1048576"}), ("default", {})):
         with tempfile.TemporaryDirectory() as folder:
             for ranks, stage in ((ranks, stage) for ranks in (2, 4) for stage in range(4)):
-                launcher = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(ranks)]
-                command = [*launcher, "--log_dir", f"{folder}/log", __file__, "memory_of_one_rank", folder, str(stage)]
+                command = [*launcher(ranks, folder), __file__, "memory_of_one_rank", folder, str(stage)]
                 subprocess.run(command, env=os.environ | variables, check=True, timeout=1800, **QUIET)
                 peak, parameters = json.loads((Path(folder) / "peak.json").read_text())
                 table = parameters * BYTES[stage](ranks) / 2**20
@@ -63,25 +77,47 @@ def memory():
                 )
 
 
-def rate(folder):
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return statistics.median(row["samples_per_s"] for row in rows[1:])
+def steps_on_request(address, stage):
+    """One rank or independent process. It takes a step whenever `scaling` says so, and answers with its seconds."""
+    from paddle_embodied import load_config
+    from paddle_embodied.api.assembly import Run
+    from paddle_embodied.ops.machine import tune_allocator
+
+    tune_allocator()
+    config = load_config("pi05_bench", dataset_format="dummy", train_iters=1000, sharding_stage=stage)
+    run = Run(config, Path(address).parent)
+    steps = run.training_steps()
+    with connection.Client(address) as line:
+        while line.recv():
+            started = time.perf_counter()
+            run.trainer.train_step(next(steps))
+            line.send(time.perf_counter() - started)
 
 
-def scaling():
-    command = [*TRAIN, "--model-name", "pi05_bench", "--train-iters", "6", "--save-interval", "0", "--output-dir"]
+def scaling(rounds="12"):
+    """All layouts stay alive and take turns, so that a slow minute of the machine slows each of them alike."""
     options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, **QUIET}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for process in [subprocess.Popen([*command, folder / side], **options) for side in "ab"]:
-            process.wait(1800)
-        independent = rate(folder / "a") + rate(folder / "b")
-        print(f"two independent processes: {independent:.2f} samples/s")
-        for stage in "0123":
-            subprocess.run(
-                [*command, folder / stage, "--nproc", "2", "--sharding-stage", stage], timeout=1800, **options
-            )
-            print(f"two ranks at stage {stage}: {rate(folder / stage) / independent:.0%} of that", flush=True)
+    with tempfile.TemporaryDirectory() as folder, connection.Listener(f"{folder}/turns") as listener:
+        script, pairs, processes = [__file__, "steps_on_request", listener.address], {}, []
+        for stage in (None, "0", "1", "2", "3"):
+            commands = [[*launcher(2, folder), *script, stage]] if stage else [[sys.executable, *script, "0"]] * 2
+            processes += [subprocess.Popen(command, **options) for command in commands]
+            pairs[stage] = listener.accept(), listener.accept()
+
+        def rate(stage):
+            for line in pairs[stage]:
+                line.send(True)
+            seconds = [line.recv() for line in pairs[stage]]
+            return 2 / max(seconds) if stage else sum(1 / each for each in seconds)
+
+        rates = [{stage: rate(stage) for stage in pairs} for _ in range(int(rounds) + 2)][2:]
+        for line in itertools.chain(*pairs.values()):
+            line.send(False)
+        for process in processes:
+            process.wait(60)
+    for stage in "0123":
+        low, middle, high = statistics.quantiles(row[stage] / row[None] for row in rates)
+        print(f"stage {stage}: {middle:.0%} of two independent processes (quartiles {low:.0%} and {high:.0%})")
 
 
 def kills(count="30"):
@@ -116,7 +152,7 @@ def kills(count="30"):
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (memory, memory_of_one_rank, scaling, kills)}
+    measures = {measure.__name__: measure for measure in (memory, memory_of_one_rank, scaling, steps_on_request, kills)}
     if sys.argv[1:2] and sys.argv[1] in measures:
         measures[sys.argv[1]](*sys.argv[2:])
     else:

@@ -47,9 +47,9 @@ TINY = {
 }
 
 
-def head_config(sizes: dict, context_layers: int) -> reference.GR00TN17Config:
+def head_config(sizes: dict, context_layers: int, dropout: float = 0.0) -> reference.GR00TN17Config:
     width, layers, hidden, heads, more = sizes["head"]
-    features, block = sizes["text"][0], {"positional_embeddings": None, "dropout": 0.0}
+    features, block = sizes["text"][0], {"positional_embeddings": None, "dropout": dropout}
     context = {"num_attention_heads": more["context_heads"], "attention_head_dim": features // more["context_heads"]}
     blocks = {"num_layers": layers, "num_attention_heads": heads, "attention_head_dim": width // heads}
     return reference.GR00TN17Config(
@@ -83,7 +83,7 @@ def text_config(sizes: dict, **rope: object) -> dict:
     }
 
 
-def n1_7(sizes: dict) -> nn.Module:
+def n1_7(sizes: dict, context_layers: int = 1, dropout: float = 0.0) -> nn.Module:
     width, layers, mlp, heads, more = sizes["vision"]
     vision = {"hidden_size": width, "depth": layers, "intermediate_size": mlp, "num_heads": heads}
     vision |= {"patch_size": more["patch"], "num_position_embeddings": more["side"] ** 2}
@@ -93,7 +93,9 @@ def n1_7(sizes: dict) -> nn.Module:
         text_config=text, vision_config=vision, image_token_id=ID["<|image_pad|>"], video_token_id=ID["<|video_pad|>"]
     )
     with patch.object(reference, "_cosmos_reason2_qwen3_vl_config", lambda: backbone):
-        return reference.GR00TN17(head_config(sizes, 1), load_backbone_weights=False).float().eval()
+        return (
+            reference.GR00TN17(head_config(sizes, context_layers, dropout), load_backbone_weights=False).float().eval()
+        )
 
 
 class N16(nn.Module):

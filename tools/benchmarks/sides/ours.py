@@ -1,0 +1,125 @@
+"""Our side of `families.py`. It starts from decoded, resized frames and tokenized text, as the baseline does."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from answering import RATE_SIDE, answer
+
+from paddle_embodied import load_config
+from paddle_embodied.cli.console import import_paddle
+from paddle_embodied.core.encoders import Pending
+from paddle_embodied.core.sample import Draw
+
+import_paddle()
+import paddle  # noqa: E402
+
+from paddle_embodied import ops  # noqa: E402
+from paddle_embodied.api.assembly import Run  # noqa: E402
+from paddle_embodied.ops import native  # noqa: E402
+from paddle_embodied.ops.arrays import to_tensors  # noqa: E402
+from paddle_embodied.ops.machine import tune_allocator  # noqa: E402
+
+# LeRobot's batches have one clip length, so uneven clips would flatter us.
+EVEN_CLIPS = {"lingbot_va": ["model.clip_frames=[8,8]"], "cosmos3": ["model.min_horizon=null"]}
+
+
+def visible_pairs(segments: np.ndarray, runs: np.ndarray) -> int:
+    pairs = 0
+    for start, end, first, last in segments.tolist():
+        for key_start, key_end, reach in runs[first:last].tolist():
+            pairs += int(np.clip(np.arange(start, end) + reach + 1 - key_start, 0, key_end - key_start).sum())
+    return pairs
+
+
+def useful_flops(kernel: str, arguments: tuple) -> int:
+    """Of products on real tokens. Norms, activations, the optimizer and whatever is computed twice count nothing."""
+    if kernel.startswith("linear_"):
+        results = 1 if kernel == "linear_forward" else sum(item is not None for item in arguments[-6:-4])
+        return 2 * results * math.prod(arguments[-3:])
+    if kernel.startswith("attention_"):
+        tables = [item for item in arguments if isinstance(item, np.ndarray)]
+        products = 2 if kernel == "attention_forward" else 4
+        return 2 * products * visible_pairs(*tables[:2]) * math.prod(arguments[0].shape[1:])
+    if kernel.startswith("convolution_"):  # as if computed directly, less the zeros before the first frame
+        _, weight, _, result, geometry = arguments[:5]
+        (frames, *rest), zeros = result.shape[1:], int(geometry[-3])
+        taps = frames * weight.shape[2] - sum(range(zeros, max(0, zeros - frames), -1))
+        return 2 * result.shape[0] * taps * math.prod(rest) * weight.shape[1] * math.prod(weight.shape[3:])
+    return 0
+
+
+class Ours:
+    def __init__(self, job: dict) -> None:
+        self.family, self.patches = job["family"], contextlib.ExitStack()
+        tune_allocator()
+        settings = [*EVEN_CLIPS.get(self.family, ()), "data.augment=false"]
+        config = load_config(f"{self.family}_bench", *settings, dataset_format="dummy", num_samples=400)
+        if job.get("plain"):
+            from plain import as_plain_paddle
+
+            self.patches.enter_context(as_plain_paddle(config.model))
+        self.run = Run(config, Path(tempfile.gettempdir()))
+        source, count = self.run.data.train, self.run.batch_size
+        starts = [index for index in range(len(source)) if source.place(index).step == 0][:count]
+        self.maker = self.run.batch_maker(source, False)
+        self.drawn = self.maker.transform([(index, Draw(0, 0, place, count)) for place, index in enumerate(starts)])
+        self.robot = next(iter(self.run.data.family.robots.values()))
+        self.seen = source.load(starts[0], Draw(0, 0))
+
+    def cached_step(self) -> None:
+        self.run.policy.train()
+        self.run.trainer.train_step([to_tensors(self.maker.collate(self.drawn))])
+        assert not self.run.trainer.skipped
+
+    def step(self) -> None:
+        self.run.encoders.forget()
+        self.cached_step()
+
+    def inference(self) -> None:
+        """An episode's first call."""
+        self.run.encoders.forget()
+        self.run.policy.eval()
+        seen, state = self.seen, self.seen.state[:1]
+        images = {camera: frames[:1] for camera, frames in seen.images.items()}
+        raw = type(seen)(images, state, None, seen.instruction, seen.embodiment, extras={"first_state": state})
+        batch = self.maker.collate([(self.run.pipeline.apply(raw, None)[0], Draw(0, 0))])
+        with paddle.no_grad():
+            self.run.policy.predict(to_tensors(batch), None)
+
+    def describe(self) -> dict[str, Any]:
+        """What the baseline needs to build the same model and batch."""
+        flops, call = [], native.call
+
+        def counted(kernel: str, *arguments: Any) -> int:
+            flops.append(useful_flops(kernel, arguments))
+            return call(kernel, *arguments)
+
+        with patch.object(native, "call", counted):
+            self.step()
+        extras = [sample.extras for sample, _ in self.drawn]
+        texts = [item.get("tokens", item.get("text")) for item in extras]
+        return {
+            "family": self.family,
+            "model": self.run.config.to_dict()["model"],
+            "text_lengths": [len(x.inputs if isinstance(x, Pending) else x) for x in texts],
+            "cameras": len(self.robot.cameras),
+            "state_dim": self.robot.state_dim,
+            "action_dim": self.robot.action_dim,
+            "trained": sum(member.end - member.start for member in self.run.trainer.engine.members),
+            "has_encoders": bool(self.run.encoders),
+            "flops": sum(flops),
+        }
+
+    def product(self) -> Callable[[], object]:
+        matrix = paddle.rand([RATE_SIDE, RATE_SIDE])
+        return lambda: ops.linear(matrix, matrix)
+
+
+if __name__ == "__main__":
+    answer(Ours)
