@@ -63,7 +63,13 @@ def test_a_mistake_names_its_mend(command, tiny_run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "stage"), [("ddp", 0), ("ddp --zero-optimizer", 1), ("fsdp", 3), ("hsdp --hsdp-shard-size 1", 3)]
+    ("flags", "stage"),
+    [
+        ("ddp --trainer-type FinetuneTrainer", 0),
+        ("ddp --zero-optimizer", 1),
+        ("fsdp", 3),
+        ("hsdp --hsdp-shard-size 1", 3),
+    ],
 )
 def test_loongforges_strategies_are_stages(flags, stage, tmp_path, capsys):
     assert main([*DUMMY.format(tmp=tmp_path).split(), "--no-visualdl", "--distributed-strategy", *flags.split()]) == 0

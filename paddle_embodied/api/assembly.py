@@ -15,7 +15,7 @@ import paddle
 import paddle_embodied.training  # noqa: F401  (it registers the default trainer)
 from paddle_embodied import distributed as dist
 from paddle_embodied.api import policies
-from paddle_embodied.api.datasets import check_outside_datasets, open_run_data
+from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.api.previews import preview_hooks
 from paddle_embodied.checkpoint.description import Description
@@ -26,7 +26,7 @@ from paddle_embodied.checkpoint.saving import Saver, restore_slots
 from paddle_embodied.core.config import RunConfig, TrainingConfig
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Batch, Family
-from paddle_embodied.core.files import locate, write_json
+from paddle_embodied.core.files import write_json
 from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, SampleSource
 from paddle_embodied.data.loader import BatchMaker, Dealer, load_and_encode_steps, load_steps
@@ -81,10 +81,6 @@ class Run:
             restore_slots(optimizer.engine, resumed, self.trainer.slots)
             self.trainer.set_state_dict(resumed.state)
 
-    @staticmethod
-    def check_folder(config: RunConfig, folder: Path) -> None:
-        check_outside_datasets(folder, "--output-dir", config)
-
     def _open(self, tokenizer: Any, earlier: Description | None, keep_statistics: bool) -> None:
         statistics = earlier.statistics if earlier and keep_statistics else None
         self.data = open_run_data(self.config, tokenizer, statistics, is_first=self.world.rank == 0)
@@ -114,7 +110,7 @@ class Run:
         if name is None:
             self._open(tokenizer, None, False)
             return None
-        path = locate(name, "--pretrained-checkpoint")
+        path = policies.locate_pretrained(name)
         if not policies.is_ours(path):
             self._open(tokenizer, None, False)
             shipped = self.data.family.shipped_statistics(path)

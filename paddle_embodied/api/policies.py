@@ -63,6 +63,12 @@ def is_ours(path: Path) -> bool:
     return (path / description.FILE).exists() or (path / "checkpoints").is_dir() or (path / "run.json").exists()
 
 
+def locate_pretrained(name: str) -> Path:
+    """From the hub, other copies of the weights (ONNX, PyTorch) are fetched only if there are no safetensors."""
+    path = locate(name, "--pretrained-checkpoint", ["*.json", "*.safetensors", "*.jinja"])
+    return path if Path(name).expanduser().exists() or any(path.rglob("*.safetensors")) else locate(name, "model")
+
+
 def open_saved(source: PathLike) -> Saved:
     """A run (its newest sound checkpoint), a checkpoint or an export."""
     path = locate(source, "run or checkpoint")
@@ -137,6 +143,11 @@ def load_policy(source: PathLike, seed: int = 0) -> "PolicyRunner":
     from paddle_embodied.serving.runner import PolicyRunner
 
     policy, family, saved = load_model(source)
+    require(
+        family.robots,
+        f"{saved.folder} is a {saved.config.model.model_type} model, which drives no robot. Try it with "
+        "`paddle-embodied generate`.",
+    )
     pipeline = Pipeline(family, saved.description.statistics)
     for steps in pipeline.steps.values() if family.encoders else ():
         steps.append(Encode(policy.encoders.features))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from paddle_embodied.api.datasets import check_outside_datasets, open_run_data
 from paddle_embodied.api.encoders import Encoders
+from paddle_embodied.api.runs import joined_ranks
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.encoders import EncodedDataConfig, Pending
 from paddle_embodied.core.errors import UserError, require
@@ -60,17 +61,8 @@ class _Missing:
 
 def precompute(config: RunConfig, tokenizer: Any = None) -> Filled:
     """Call it on every rank. It covers any seed, batch size and number of steps, and the held-out episodes."""
-    from paddle_embodied.distributed.world import world
-
-    ranks = world()
-    ranks.set_timeout(config.training.rank_timeout)
-    if ranks.rank:
-        logging.getLogger("paddle_embodied").setLevel(logging.ERROR)  # rank 0 says the same
-    try:
+    with joined_ranks(config) as ranks:
         return _fill(config, tokenizer, ranks)
-    except Exception as error:
-        ranks.announce_failure(error)
-        raise
 
 
 def _fill(config: RunConfig, tokenizer: Any, ranks: Any) -> Filled:

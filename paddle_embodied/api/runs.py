@@ -1,10 +1,13 @@
 """Starts a training run."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paddle_embodied.api.datasets import check_outside_datasets
 from paddle_embodied.core.config import RunConfig
 
 
@@ -15,25 +18,33 @@ class Outcome:
     stopped_by: int  # the signal that ended the run early, or 0
 
 
+@contextlib.contextmanager
+def joined_ranks(config: RunConfig) -> Iterator[Any]:
+    """Yields the world. Only rank 0 speaks, and a rank that fails tells the others why."""
+    from paddle_embodied.distributed.world import world
+
+    ranks = world()
+    ranks.set_timeout(config.training.rank_timeout)
+    if ranks.rank:
+        logging.getLogger("paddle_embodied").setLevel(logging.ERROR)
+    try:
+        yield ranks
+    except Exception as error:
+        ranks.announce_failure(error)
+        raise
+
+
 def train(config: RunConfig, tokenizer: Any = None) -> Outcome:
     """Call it on every rank. `tokenizer`, such as one of PaddleNLP's, replaces `model.tokenizer`."""
     from paddle_embodied.api.assembly import Run
-    from paddle_embodied.distributed.world import world
     from paddle_embodied.ops.machine import tune_allocator
     from paddle_embodied.training.run_folder import claimed
 
     tune_allocator()
-    ranks = world()
-    ranks.set_timeout(config.training.rank_timeout)
-    if ranks.rank:
-        logging.getLogger("paddle_embodied").setLevel(logging.ERROR)  # rank 0 says the same
     folder = Path(config.training.output_dir).expanduser().resolve()
-    try:
-        Run.check_folder(config, folder)
+    with joined_ranks(config) as ranks:
+        check_outside_datasets(folder, "--output-dir", config)
         with claimed(folder, config.training.resume, ranks):
             run = Run(config, folder, tokenizer)
             stopped_by = run.train()
-    except Exception as error:
-        ranks.announce_failure(error)
-        raise
     return Outcome(folder, run.trainer.step, stopped_by)

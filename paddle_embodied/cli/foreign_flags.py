@@ -6,6 +6,7 @@ from typing import Any
 from paddle_embodied.core.errors import UserError, require
 
 _STAGES = {"ddp": 0, "fsdp": 3, "hsdp": 3}
+_TRAINERS = ("FinetuneTrainer", "GrootN1d6Trainer", "GrootN1d7Trainer", "LingBotFinetuneTrainer")
 _FUSED_OPTIMIZERS = ("TorchFusedAdamW", "TEFusedAdamW", "ApexFusedAdamW")
 
 # What to do instead -> the flags, without their dashes.
@@ -63,6 +64,8 @@ def add(parser: argparse.ArgumentParser) -> None:
 def translated(arguments: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
     strategy = arguments.distributed_strategy
     require(flags.get("optimizer") not in _FUSED_OPTIMIZERS, "Use --optimizer AdamW, which is always fused.")
+    if flags.get("trainer_type") in _TRAINERS:  # one trainer serves every family
+        flags = flags | {"trainer_type": "default"}
     if not strategy and not arguments.zero_optimizer:
         return flags
     require(not arguments.zero_optimizer or strategy in (None, "ddp"), "--zero-optimizer goes with ddp only.")

@@ -82,7 +82,6 @@ class PolicyRunner:
 
     def _robot(self, name: Any) -> Robot:
         robots = self.family.robots
-        require(robots, f"A {self.family.config.model_type} model does not predict actions.")
         if name is None:
             require(len(robots) == 1, f"The observation needs an `embodiment`, one of: {brief(robots)}.")
             return next(iter(robots.values()))

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.backbones.frozen import ClipImage, Umt5Text, WanVideo
+from paddle_embodied.backbones.frozen import ClipImage
 from paddle_embodied.backbones.wan_layout import PATCH
-from paddle_embodied.core.encoders import EncodedDataConfig, Encoder
+from paddle_embodied.core.encoders import Encoder
 from paddle_embodied.core.errors import brief, require, unknown
-from paddle_embodied.core.family import Family
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models._wan.family import WanFamily
 from paddle_embodied.models.dreamzero import processing
 from paddle_embodied.models.dreamzero.config import DreamZeroConfig
 from paddle_embodied.models.dreamzero.mosaics import Mosaic, find_mosaic
@@ -23,14 +23,9 @@ from paddle_embodied.transforms.vectors import Normalize, PadActions
 
 
 @register_model("dreamzero")
-class DreamZero(Family[DreamZeroConfig]):
+class DreamZero(WanFamily[DreamZeroConfig]):
     config_class = DreamZeroConfig
-    data_config_class = EncodedDataConfig
     streams = True
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.text.vocab_size
 
     @property
     def action_width(self) -> int:
@@ -42,12 +37,7 @@ class DreamZero(Family[DreamZeroConfig]):
 
     @property
     def encoders(self) -> Mapping[str, Encoder]:
-        config = self.config
-        return {
-            "vae": WanVideo(config.vae, config.vae_weights),
-            "text": Umt5Text(config.text, config.text_weights),
-            "clip": ClipImage(config.clip, config.clip_weights),
-        }
+        return {**super().encoders, "clip": ClipImage(self.config.clip, self.config.clip_weights)}
 
     def mosaic(self, robot: Robot) -> Mosaic:
         return find_mosaic(self.config.mosaics.get(robot.embodiment, self.config.mosaic), list(robot.cameras))

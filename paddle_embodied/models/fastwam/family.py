@@ -1,18 +1,16 @@
 """FastWAM as the trainer and the server see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from paddle_embodied.backbones.frozen import Umt5Text, WanVideo
-from paddle_embodied.core.encoders import EncodedDataConfig, Encoder
 from paddle_embodied.core.errors import brief, require
-from paddle_embodied.core.family import Family
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models._wan.family import WanFamily
 from paddle_embodied.models.fastwam import processing
 from paddle_embodied.models.fastwam.config import FastWamConfig
 from paddle_embodied.models.fastwam.processing import Encode, Noise, SamplingBatch, StopAfterEnd, TrainingBatch
@@ -22,18 +20,8 @@ _SCALED_LIMIT = 5.0
 
 
 @register_model("fastwam")
-class FastWam(Family[FastWamConfig]):
+class FastWam(WanFamily[FastWamConfig]):
     config_class = FastWamConfig
-    data_config_class = EncodedDataConfig
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.text.vocab_size
-
-    @property
-    def encoders(self) -> Mapping[str, Encoder]:
-        config = self.config
-        return {"vae": WanVideo(config.vae, config.vae_weights), "text": Umt5Text(config.text, config.text_weights)}
 
     @property
     def action_width(self) -> int:

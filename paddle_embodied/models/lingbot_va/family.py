@@ -1,38 +1,26 @@
 """LingBot-VA as the trainer and the server see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from paddle_embodied.backbones.frozen import Umt5Text, WanVideo
 from paddle_embodied.backbones.wan_layout import PATCH
-from paddle_embodied.core.encoders import EncodedDataConfig, Encoder
 from paddle_embodied.core.errors import require, unknown
-from paddle_embodied.core.family import Family
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models._wan.family import WanFamily
 from paddle_embodied.models.lingbot_va.actions import POSE, RelativePoses, ToChannels
 from paddle_embodied.models.lingbot_va.config import LingBotVAConfig
 from paddle_embodied.models.lingbot_va.processing import Clip, ForEncoders, Observation, training_batch
 
 
 @register_model("lingbot_va")
-class LingBotVA(Family[LingBotVAConfig]):
+class LingBotVA(WanFamily[LingBotVAConfig]):
     config_class = LingBotVAConfig
-    data_config_class = EncodedDataConfig
     streams = True
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.text.vocab_size
-
-    @property
-    def encoders(self) -> Mapping[str, Encoder]:
-        config = self.config
-        return {"vae": WanVideo(config.vae, config.vae_weights), "text": Umt5Text(config.text, config.text_weights)}
 
     @property
     def action_width(self) -> int:
