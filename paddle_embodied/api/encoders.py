@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied import __version__
 from paddle_embodied.checkpoint.exporting import write_model
 from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.weights import open_weights
@@ -87,7 +86,7 @@ class Encoders(Mapping[str, Any]):
 
     def cache(self, folder: str) -> FeatureCache:
         identities = {
-            name: digest(__version__, type(encoder).__name__, encoder.size, self._record(name)["sha256"])
+            name: digest(FORMAT_VERSION, type(encoder).__name__, encoder.size, self._record(name)["sha256"])
             for name, encoder in self.described.items()
         }
         return FeatureCache(Path(folder).expanduser().resolve(), identities)

@@ -68,6 +68,8 @@ def parse_conversation(row: Any, folder: str) -> Conversation:
 
 def parse_pack(row: Mapping[str, Any], folder: str) -> tuple[list[Conversation], list[int]]:
     """Its conversations, and the length that it states for each."""
+    if row.get("format_version", 1) != 1:  # version 1 is HunyuanOCR's layout, which has no such key
+        raise BadRow("it has a later `format_version` than this release reads: upgrade paddle-embodied")
     samples, edges = row.get("packed_samples"), row.get("cu_seqlens")
     if not isinstance(samples, list) or not samples:
         raise BadRow("it needs `packed_samples`, a list of at least one sample")
