@@ -6,11 +6,11 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -m venv .venv
 fi
 source .venv/bin/activate
-stamp=".venv/installed-$1-$(cat setup.py pyproject.toml constraints.txt | cksum | cut -d' ' -f1)"
-if [ ! -e "$stamp" ]; then
+pins="$(cat setup.py pyproject.toml constraints.txt | cksum | cut -d' ' -f1)"
+if ! compgen -G ".venv/installed-*$1*-$pins" >/dev/null; then
   echo "Installing into .venv/ ..."
   pip install -q --disable-pip-version-check -c constraints.txt -e ".[$1]"
-  touch "$stamp"
+  touch ".venv/installed-$1-$pins"
 fi
 
 # Succeeds if MuJoCo can render, after installing the libraries for that where no password is needed.

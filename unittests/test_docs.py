@@ -3,24 +3,74 @@
 import os
 import re
 import runpy
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from paddle_embodied.serving.client import PolicyClient
 from unittests.launching import ROOT, finish, start
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
-def test_the_first_guide_runs_as_written(tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/fine_tuning.md").read_text(), re.DOTALL)
-    script = "\n".join(code if kind == "sh" else f"python - <<'END'\n{code}END" for kind, code in blocks)
+def code_blocks(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def start_script(script, folder):
+    (folder / "examples").symlink_to(ROOT / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    status, output = finish(start(["bash", "-ec", f'cd "$0"\n{script}', tmp_path], PATH=path))
+    return start(["bash", "-ec", f'cd "$0"\n{script}', folder], PATH=path)
+
+
+def test_the_first_guide_runs_as_written(tmp_path):
+    blocks = code_blocks("docs/fine_tuning.md")
+    script = "\n".join(code if kind == "sh" else f"python - <<'END'\n{code}END" for kind, code in blocks)
+    status, output = finish(start_script(script, tmp_path))
     assert status == 0, output
     assert output.endswith("(10, 4)\n")
+
+
+def test_both_readmes_give_the_same_commands():
+    english, chinese = (
+        [re.sub(" *#.*", "", code) for _, code in code_blocks(page)] for page in ("README.md", "README_zh.md")
+    )
+    assert english == chinese
+    assert english[0] == "bash examples/quickstart.sh\nbash tools/test.sh\n"
+
+
+@pytest.mark.skipif(Path(sys.prefix).resolve() != (ROOT / ".venv").resolve(), reason="it would install into .venv/")
+def test_the_quick_start_runs_to_its_report(tmp_path):
+    command = ["bash", ROOT / "examples/quickstart.sh", "--train-iters", 2, "--eval-samples", 4]
+    status, output = finish(start(command, RUN=str(tmp_path / "run"), EPISODES="1"))
+    assert status == 0, output
+    assert f"Report: {tmp_path}/run/eval/report.html" in output
+
+
+def test_the_readmes_other_commands_run_at_a_tiny_size(tmp_path):
+    script = code_blocks("README.md")[1][1]
+    smaller = {"DATASET": "examples/metaworld/demos", "--nproc 8": "--nproc 2 --train-iters 2", "pi05 ": "pi05_tiny "}
+    smaller |= {
+        "--pretrained-checkpoint lerobot/pi05_base": "",
+        "paddle-embodied serve": "exec paddle-embodied serve --port 0",
+    }
+    for written, used in smaller.items():
+        assert written in script
+        script = script.replace(written, used)
+    process, lines = start_script(script, tmp_path), []
+    watchdog = threading.Timer(300, os.killpg, [process.pid, signal.SIGKILL])
+    watchdog.start()
+    try:
+        assert any(lines.append(line) or "ws://" in line for line in process.stdout), "".join(lines)
+        with PolicyClient(re.search(r"ws://[\d.:]+", lines[-1])[0]) as policy:
+            assert policy.metadata["robots"]["sawyer"]["action_dim"] == 4
+    finally:
+        watchdog.cancel()
+        process.terminate()
+        finish(process, 60)
 
 
 def test_the_configuration_page_is_current():

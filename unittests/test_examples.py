@@ -4,8 +4,12 @@ import re
 import sys
 
 import numpy as np
+import paddle
 import pytest
 
+from paddle_embodied import load_config
+from paddle_embodied.api.assembly import Run
+from paddle_embodied.api.planning import dry_run
 from paddle_embodied.cli import main
 from paddle_embodied.core.config_files import shipped_configs
 from unittests.launching import ROOT, finish, launcher, start
@@ -39,7 +43,7 @@ def test_a_family_and_a_trainer_from_outside_train_at_stage_3(tmp_path):
 def test_doctor():
     status, output = finish(start([sys.executable, "-m", "paddle_embodied", "doctor"]))
     assert status == 0, output
-    assert output.count("ok, off by") == 11
+    assert len(re.findall(r"  ok\b", output)) == 12
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -56,3 +60,20 @@ def test_the_dry_run_follows_the_table_of_stages(capsys):
     _, memory, _, _, sent = np.transpose([[float(word) for word in line.split()[1::2]] for line in lines[2:6]])
     np.testing.assert_allclose(memory[:3] / trained, [16, 10, 7], rtol=0.05)
     np.testing.assert_allclose(sent / trained / 4, [1.5, 1.5, 1.5, 2.25], rtol=0.05)
+
+
+def test_the_dry_run_counts_what_a_forward_pass_keeps(tmp_path, capsys):
+    settings = ["model.language.layers=4", "model.vision.image_size=224", "data.dummy.words=[14,14]"]
+    flags = {"dataset_format": "dummy", "per_device_batch_size": 8, "num_workers": 0}
+    run, kept = Run(load_config("pi05_tiny", *settings, **flags), tmp_path), {}
+    (batch,) = next(run.training_steps())
+    with paddle.autograd.saved_tensors_hooks(lambda x: kept.setdefault(x.data_ptr(), x.detach()), lambda x: x):
+        run.policy(batch)
+    weights = {parameter.data_ptr() for parameter in run.policy.parameters()}
+    real = sum(x.numpy().nbytes for address, x in kept.items() if address not in weights)
+
+    def predicted(**more):
+        return 1e9 * float(dry_run(load_config("pi05_tiny", *settings, **flags, **more), 1)[2].split()[5])
+
+    assert real < predicted() < 1.35 * real  # it adds one block's working memory
+    assert predicted(recompute=True) < 0.5 * real

@@ -108,7 +108,7 @@ def dry_run(config: RunConfig, ranks: int) -> list[str]:
     return [
         f"{config.model.model_type}: {total:,} parameters, {trained:,} trained",
         *lines,
-        f"On {ranks} rank{'s' * (ranks > 1)}, in {training.dtype}. State is weights, gradients and the optimizer's moments.",
+        f"On {ranks} rank{'s' * (ranks > 1)}, in {training.dtype}. State is weights, gradients and moments.",
         f"Activations are {counted}. Python and Paddle take about 0.5 GB more.",
     ]
 

@@ -4,11 +4,16 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from paddle_embodied import load_config, load_policy, open_dataset, train
 from paddle_embodied.cli import main
+from paddle_embodied.evaluation.benchmark import Observation
+from paddle_embodied.evaluation.benchmarks.metaworld import INSTRUCTIONS
+from paddle_embodied.evaluation.demonstrations import impossible_instructions, refuse
 from paddle_embodied.evaluation.report import wilson
 from paddle_embodied.serving.server import PolicyServer
 from unittests.launching import ROOT
@@ -127,3 +132,24 @@ def test_metaworld_from_recording_to_evaluation(url, tmp_path):
     assert "Success rate: 0.0% (0 of 1" in command(*evaluate, tmp_path / "run").stdout
     checked = command(ROOT / "tools/simulators/check.py", "metaworld")
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_a_refusal_asks_for_an_absent_object_and_withdraws():
+    tasks = list(INSTRUCTIONS)
+    assert impossible_instructions("faucet-open-v3", tasks) == ["pull the drawer open", "press the button in"]
+    assert impossible_instructions("reach-v3", tasks) == []
+    hand = np.zeros(4)
+    world = SimpleNamespace(
+        action_dim=4,
+        start=lambda *_: hand.fill(0),
+        observe=lambda: Observation({}, hand.copy(), "its own"),
+        expert_action=lambda: np.ones(4),
+        step=lambda action: np.add(hand, action / 100, out=hand),
+    )
+    episodes = list(refuse(world, tasks[2:], 5, seed=0, noise=0))
+    assert [episode.observations[0].prompt for episode in episodes[::5]] == [
+        "press the button in",
+        "pull the drawer open",
+    ]
+    distances = np.array([[episode.observations[i].state[0] for i in (0, -1)] for episode in episodes])
+    assert (distances[:, 1] <= distances[:, 0]).all() and distances[:, 1].sum() < 0.5 * distances[:, 0].sum()

@@ -13,6 +13,7 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import optimizer
 from paddle_embodied.ops.activation import ACTIVATIONS
 from paddle_embodied.ops.build import supported_instruction_sets
+from paddle_embodied.ops.convolution import convolution
 from unittests.named_values import normal
 from unittests.parity import assert_close
 
@@ -90,6 +91,51 @@ def test_rotary(interleaved):
 
 def test_linear_with_a_strided_input():
     both_forms_agree(lambda x, w, b: ops.linear(x.T, w, b), normal("x", 33, 70), normal("w", 33, 9), normal("b", 9))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 400, 17), (101, 217, 809), (300, 790, 64)])
+def test_linear_across_the_edges_of_its_blocks(sizes):
+    rows, inputs, outputs = sizes
+    both_forms_agree(ops.linear, normal("x", rows, inputs), normal("w", inputs, outputs), normal("b", outputs))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_convolution(seed):
+    rng = np.random.default_rng(seed)
+    clips, frames, rows, columns, inputs, outputs = map(int, rng.integers(1, [3, 5, 36, 14, 35, 40]))
+    depth, stride = (1, 3)[seed % 2], (1, 1 + seed // 8, 1 + seed // 8)
+    x, weight = normal("x", clips, frames + 2, rows, columns, inputs), normal("w", outputs, inputs, depth, 3, 3)
+    tensors = [paddle.to_tensor(item) for item in (x, weight, normal("b", outputs))]
+    settings = stride, (int(rng.integers(depth)), 1, 1), (0, 1, 1)
+    residual = convolution(*tensors, *settings)
+    for extras in ((), (paddle.to_tensor(normal("gain", inputs)), residual)):
+        with ops.plain_forms():
+            wanted = convolution(*tensors, *settings, *extras)
+        assert_close(convolution(*tensors, *settings, *extras), wanted, 1e-5)
+
+
+@pytest.mark.parametrize("order", [[0, 2, 1, 3], [3, 0, 2, 1], [0, 1, 2, 3]])
+def test_permuted(order):
+    both_forms_agree(lambda x: ops.permuted(x, order), normal("x", 3, 70, 1, 5))
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 2), (2, 5), (3, None), (0, None)])
+def test_part(start, end):
+    x = normal("x", 2, 7, 3)
+    assert_close(ops.part(paddle.to_tensor(x), start, end, axis=1), x[:, start:end], 0)
+
+
+def test_dropout_keeps_its_share_and_follows_the_seed():
+    x = paddle.to_tensor(np.ones((300, 333), np.float32), stop_gradient=False)
+    paddle.seed(1)
+    first, second = ops.dropout(x, 0.2), ops.dropout(x, 0.2)
+    first.sum().backward()
+    assert np.unique(first.numpy()).tolist() == [0, 1.25]
+    assert float(first.mean()) == pytest.approx(1, abs=0.01)
+    assert float((first * second).mean()) == pytest.approx(1, abs=0.01)  # the two masks are independent
+    assert_close(x.grad, first, 0)
+    paddle.seed(1)
+    assert_close(ops.dropout(x, 0.2), first, 0)
 
 
 def test_adam_matches_paddle(form):
