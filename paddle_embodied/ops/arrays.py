@@ -33,6 +33,8 @@ def has_gpu() -> bool:
 
 def to_tensor(array: np.ndarray) -> Tensor:
     """On this rank's device. A copy to a GPU goes through pinned memory, and the host does not wait for it."""
+    if _kept.get() is not None:  # the graph would read host memory that is freed after its first replay
+        raise RuntimeError("a pass sends an array to the device, which a CUDA graph cannot record")
     if array.dtype == ml_dtypes.bfloat16:
         array = np.ascontiguousarray(array).view(np.uint16)  # which Paddle reads as bfloat16
     elif array.dtype == np.uint16:

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import native
-from paddle_embodied.ops.arrays import constant, to_tensor
+from paddle_embodied.ops.arrays import constant
 from paddle_embodied.ops.gpu import trust
 from paddle_embodied.ops.gpu.attention import flash_attention
 
@@ -42,7 +42,7 @@ def attention(
     return _PlainAttention.apply(q * scale, k, v, key_bias, ranges)
 
 
-def _blocks(ranges: Ranges, queries: int) -> Iterator[tuple[slice, Tensor | None, np.ndarray | None]]:
+def _blocks(ranges: Ranges, queries: int) -> Iterator[tuple[slice, Tensor | None, Tensor | None]]:
     """Every query once, in order: its rows, the keys that any of them sees, and which sees which if not all do."""
     segments, runs, _ = ranges.tables
     done = 0
@@ -54,8 +54,10 @@ def _blocks(ranges: Ranges, queries: int) -> Iterator[tuple[slice, Tensor | None
         index = constant(seen)
         for first in range(start, end, _PLAIN_QUERIES):
             last = min(end, first + _PLAIN_QUERIES)
-            sees_all = (seen <= first + reach).all()
-            yield slice(first, last), index, None if sees_all else seen <= np.arange(first, last)[:, None] + reach
+            if (seen - reach <= first).all():
+                yield slice(first, last), index, None
+            else:  # made on the device, so that nothing is sent during a pass
+                yield slice(first, last), index, paddle.arange(first, last).unsqueeze(1) >= constant(seen - reach)
         done = end
     if done < queries or not done:
         yield slice(done, queries), None, None
@@ -71,7 +73,7 @@ def _by_token(x: Tensor, heads: int) -> Tensor:
 
 
 def _weigh(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, index: Tensor, visible: np.ndarray | None
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, index: Tensor, visible: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A block's queries, keys, values and softmax weights, all by key head."""
     queries, keys, values = (_by_key_head(x, k.shape[1]) for x in (q, paddle.gather(k, index), paddle.gather(v, index)))
@@ -81,7 +83,7 @@ def _weigh(
     if visible is None:
         weights = paddle.nn.functional.softmax(scores)
     else:
-        mask = to_tensor(visible.astype(np.float32))
+        mask = visible.astype("float32")
         weights = paddle.nn.functional.softmax(scores + (mask - 1) * 1e9) * mask
     return queries, keys, values, weights.reshape([*queries.shape[:2], -1])
 

@@ -11,6 +11,8 @@ from paddle_embodied.ops import native
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Zeroes a share `rate` of x, and scales the rest up. It follows `paddle.seed`. A rate of 0 costs nothing."""
+    if not 0 <= rate < 1:
+        raise ValueError(f"A dropout rate must be from 0 to below 1, not {rate}.")
     if not rate:
         return x
     if not native.handles(x):

@@ -161,5 +161,7 @@ def copy_into(target: Tensor, source: Tensor) -> None:
         if source.shape != target.shape or source.dtype != target.dtype:
             raise ValueError(f"Cannot copy {source.shape} {source.dtype} into {target.shape} {target.dtype}.")
         ctypes.memmove(target.data_ptr(), source.data_ptr(), math.prod(source.shape) * source.element_size())
-    else:
+    elif target.ndim:
         target[:] = source
+    else:
+        paddle.assign(source, target)

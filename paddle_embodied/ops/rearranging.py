@@ -21,6 +21,8 @@ def part(x: Tensor, start: int, end: int | None = None, axis: int = 0) -> Tensor
     """Entries [start, end) along an axis, in memory of their own."""
     length = x.shape[axis]
     end = length if end is None else end
+    if not 0 <= start <= end <= length:
+        raise ValueError(f"[{start}, {end}) is not a part of an axis of length {length}.")
     sections = [count for count in (start, end - start, length - end) if count]
     if start == end or not x.place.is_cpu_place():
         return paddle.slice(x, [axis], [start], [end])

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 from paddle.device.cuda import graphs
 
+from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.core.slots import Slots
@@ -42,14 +43,23 @@ def layout_of(tree: Any) -> Any:
     return tuple(map(layout_of, tree)) if isinstance(tree, list | tuple) else tree
 
 
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
 def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
     """What `work` returns, and a function that runs its kernels again on the same memory."""
     graph = graphs.CUDAGraph()
     graph.capture_begin()
     try:
         result = work()
-    finally:
-        graph.capture_end()
+    except Exception as cause:
+        try:
+            graph.capture_end()
+        except Exception:  # Paddle then stays in its recording mode, so there is nothing to fall back on
+            raise UserError(f"A CUDA graph could not be recorded ({_brief(cause)}). Leave --cuda-graphs out.") from None
+        raise
+    graph.capture_end()
     return result, graph.replay
 
 
@@ -111,8 +121,10 @@ class Graphs:
             from_dropout = 2 * _distance(self._passes(*inputs), wanted)
             if not _distance(found, wanted) <= from_dropout + _TOLERANCE * _distance(wanted, wanted, 0):
                 raise ValueError("a replay differs from an ordinary pass")
-        except Exception as failure:  # such as a copy to the host inside the model
-            return self._stop_recording(" ".join(str(failure).split())[:200])
+        except UserError:
+            raise
+        except Exception as failure:  # Paddle raises many kinds
+            return self._stop_recording(_brief(failure))
         self._graphs[layout] = graph
         return None
 

@@ -59,8 +59,10 @@ class Trainer:
         self.hooks: list[Callable[[Trainer], None]] = []  # called on every rank after each step
         self.programs = Programs() if config.compile else None
         self.graphs = Graphs(self.loss_sums, self.engine) if config.cuda_graphs else None
-        probe = self.world.replicate(paddle.zeros([1]), self.engine.buckets[0].mesh)
-        if trust.is_on_gpu(probe):
+        dense = paddle.zeros([1])
+        for probe in (
+            (dense, self.world.replicate(dense, self.engine.buckets[0].mesh)) if trust.is_on_gpu(dense) else ()
+        ):
             trust.failures(probe)
         for bucket in self.engine.trainable if config.ema_decay is not None else ():
             bucket.add_slot(EMA)

@@ -23,7 +23,8 @@ from unittests.training.runs import metrics
 CONFIG = """
 model:
   model_type: fastwam
-  video: {layers: 1, width: 8, heads: 1, head_size: 8, mlp: 8, in_channels: 2, out_channels: 2, text_width: 4, time_width: 4}
+  video: {layers: 1, width: 8, heads: 1, head_size: 8, mlp: 8, in_channels: 2, out_channels: 2,
+          text_width: 4, time_width: 4}
   expert_width: 8
   expert_mlp: 8
   vae: {channels: 2, width: 2, decoder_width: 2, blocks: 1}

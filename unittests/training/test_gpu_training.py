@@ -8,11 +8,13 @@ import paddle
 import pytest
 from paddle import Tensor
 
+from paddle_embodied import ops
 from paddle_embodied.api import assembly
 from paddle_embodied.core.config_files import shipped_configs
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.ops import compiling, internals
+from paddle_embodied.ops.arrays import keeping_constants, to_tensor
 from paddle_embodied.training import graphs
 from paddle_embodied.training.trainer import Trainer
 from unittests.ops.gpu_stand_ins import pretend_gpu
@@ -55,7 +57,8 @@ def test_a_family_trains_alike_and_never_waits_inside_a_pass(name, tmp_path, mon
             return add(self, *arguments)
 
     monkeypatch.setattr(Trainer, "_add_micro_batch", twice)
-    trained(tmp_path / "watched", name, train_iters=1)
+    with ops.plain_forms():  # as on a GPU in float32, or after a failed trial
+        trained(tmp_path / "watched", name, train_iters=1)
 
 
 @pytest.mark.parametrize("name", ["pi05_tiny", "lingbot_va_tiny", "xvla_tiny", "groot_n1_7_tiny"])
@@ -106,6 +109,15 @@ def test_a_graph_that_ignores_its_inputs_is_not_used(replays, tmp_path, caplog, 
     found = trained(tmp_path / "graphs", dotlist=ONE_LAYOUT, cuda_graphs=True)
     np.testing.assert_allclose(found, trained(tmp_path / "eager", dotlist=ONE_LAYOUT), rtol=1e-4)
     assert caplog.text.count("a replay differs") == 1
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_a_failed_recording_is_ended_or_else_stops_the_run(is_spoilt):
+    with patch.object(graphs.graphs, "CUDAGraph", autospec=True) as kind:
+        kind.return_value.capture_end.side_effect = OSError("invalidated") if is_spoilt else None
+        with pytest.raises(UserError if is_spoilt else RuntimeError, match="sends an array"), keeping_constants():
+            graphs.record(lambda: to_tensor(np.ones(1)))
+    assert [call[0] for call in kind.return_value.method_calls] == ["capture_begin", "capture_end"]
 
 
 def test_graphs_need_a_gpu(tmp_path):
