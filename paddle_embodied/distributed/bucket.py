@@ -70,6 +70,9 @@ class Bucket:
         self.replica: Tensor | None = None
         self.gradient: Tensor | None = None
         self.arrived: set[Member] = set()  # whose `.grad` is waiting to be reduced
+        # Shards that came and went among the whole buffers would leave the heap full of holes.
+        keeps_room = self.trainable and layout.level >= 2 and not layout.world.everyone.has_own_stream
+        self._shard_room = paddle.empty([self.size // layout.shards.size], "float32") if keeps_room else None
         self._arriving: Result | None = None  # a reduced shard that is not yet in `gradient`
         self._collecting: Tensor | None = None  # the next Partial buffer, once a gradient has been written into it
         self._lent: set[Member] = set()
@@ -191,7 +194,8 @@ class Bucket:
         return internals.local(gradient).data_ptr() == self._collecting.data_ptr() + 4 * member.start
 
     def forget_gradients(self) -> None:
-        self.gradient = self._arriving = None
+        self.settle()  # NCCL may still be writing into memory that is about to be freed
+        self.gradient = None
         for member in self.arrived:
             member.parameter.clear_gradient(False)
         self.arrived, self._lent, self._collecting = set(), set(), None
@@ -230,7 +234,9 @@ class Bucket:
             return
         shard, self._arriving = self._arriving().astype("float32"), None
         if self.gradient is None:
-            self.gradient = self.layout.as_shard(shard)
+            if self._shard_room is not None:
+                internals.copy_into(self._shard_room, shard)
+            self.gradient = self.layout.as_shard(shard if self._shard_room is None else self._shard_room)
         else:
             internals.local(self.gradient).add_(shard)
 

@@ -117,7 +117,7 @@ class Team:
         return lambda: whole
 
     def start_reduce_scatter(self, whole: Tensor) -> Result:
-        """This rank's part of the sum."""
+        """This rank's part of the sum. It may be a window onto `whole`, which is used up."""
         if self.size == 1:
             return lambda: whole
         self._note("reduce_scatter", whole)
@@ -125,12 +125,11 @@ class Team:
         if not self.is_gloo:
             return _after(self._launch("reduce_scatter_tensor", received, whole, internals.SUM), received)
         # Gloo has none. A scatter from each rank sends the same bytes, and is twice as fast as a reduce to each.
-        self._launch("scatter_tensor", received, whole, 0)
-        total = received.astype("float32")
-        received = paddle.empty(received.shape, whole.dtype)
-        for source in range(1, self.size):
+        total = self.part(whole, self.index).astype("float32")
+        for source in range(self.size):
             self._launch("scatter_tensor", received, whole, source)
-            total.add_(received.astype("float32"))
+            if source != self.index:
+                total.add_(received.astype("float32"))
         return lambda: total
 
     def all_reduce(self, tensor: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Measures auto-DP's memory, its scaling and its checkpoints under kills.
 
-python tools/benchmarks/sharding.py memory    # about 20 minutes
+python tools/benchmarks/sharding.py memory    # about 10 minutes; `memory default` for one allocator
 python tools/benchmarks/sharding.py scaling   # about 5 minutes, on an idle machine with two cores and 16 GB
 python tools/benchmarks/sharding.py kills     # about 8 minutes
 """
@@ -23,6 +23,7 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # Over 200 million trained parameters in 16 large layers, with few tokens so that activations do not hide the state.
 LARGE = ["model.language={layers: 17, width: 512, heads: 4, head_size: 16, mlp: 8192}", "model.vision.image_size=14"]
 UNIT_MB = 4 * (3 * 512 * 8192 + 512 * 160) / 2**20
+ALLOCATORS = {"default": {}, "returning": {"MALLOC_MMAP_THRESHOLD_": "1048576"}}
 BYTES = [lambda n: 16, lambda n: 8 + 8 / n, lambda n: 4 + 12 / n, lambda n: 16 / n]
 
 
@@ -49,7 +50,6 @@ def memory_of_one_rank(folder, stage):
     from paddle_embodied.distributed.world import world
 
     flags = {"dataset_format": "dummy", "per_device_batch_size": 1, "sharding_stage": stage, "visualdl": False}
-    flags["gradient_accumulation_steps"] = 2  # without it stage 1 keeps no more gradients than stage 2
     train(load_config("pi05_tiny", output_dir=f"{folder}/idle-{stage}-{world().size}", train_iters=1, **flags))
     idle, run = megabytes("VmRSS"), Path(folder) / "run"
     saved = list_checkpoints(run)
@@ -61,18 +61,18 @@ def memory_of_one_rank(folder, stage):
         (Path(folder) / "peak.json").write_text(json.dumps([max(peaks), parameters]))
 
 
-def memory():
+def memory(*allocators):
     print("Peak MB above idle on the busiest rank, loading and saving included. The limit is 1.25 x table + two units.")
-    for label, variables in (("returns memory", {"MALLOC_MMAP_THRESHOLD_": "1048576"}), ("default", {})):
+    for label in allocators or ALLOCATORS:
         with tempfile.TemporaryDirectory() as folder:
             for ranks, stage in ((ranks, stage) for ranks in (2, 4) for stage in range(4)):
                 command = [*launcher(ranks, folder), __file__, "memory_of_one_rank", folder, str(stage)]
-                subprocess.run(command, env=os.environ | variables, check=True, timeout=1800, **QUIET)
+                subprocess.run(command, env=os.environ | ALLOCATORS[label], check=True, timeout=1800, **QUIET)
                 peak, parameters = json.loads((Path(folder) / "peak.json").read_text())
                 table = parameters * BYTES[stage](ranks) / 2**20
                 figures = f"peak {peak:5.0f}  table {table:5.0f}  limit {1.25 * table + 2 * UNIT_MB:5.0f}"
                 print(
-                    f"allocator {label:<15} {parameters / 1e6:.0f}M  {ranks} ranks  stage {stage}  {figures}",
+                    f"allocator {label:<10} {parameters / 1e6:.0f}M  {ranks} ranks  stage {stage}  {figures}",
                     flush=True,
                 )
 
