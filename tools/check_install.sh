@@ -38,7 +38,7 @@ timeout -s KILL 600 paddle-embodied train --nproc 2 --sharding-stage 3 --model-n
 paddle-embodied export run --out export
 
 paddle-embodied serve export --port 0 >serve.log 2>&1 &
-for _ in {1..120}; do url="$(grep -o 'ws://[0-9.:]*' serve.log)" && break || sleep 1; done
+for _ in {1..120}; do url="$(grep -so 'ws://[0-9.:]*' serve.log)" && break || sleep 1; done
 python - "$url" <<'END' || { cat serve.log && exit 1; }
 import sys
 import numpy as np

@@ -1,10 +1,12 @@
 """A newcomer's mistakes each get one short message."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
+from paddle_embodied import UserError, load_config, train
 from paddle_embodied.cli import foreign_flags, main
 from unittests.datasets import write_v3
 
@@ -43,6 +45,11 @@ MISTAKES = {
     f"{DUMMY.replace('pi05', 'xvla')} --pretrained-checkpoint {{run}}": "is a pi05 model",
     AGAIN: "Add --resume",
     f"{AGAIN} --resume model.expert_mlp=64": "other values of model.expert_mlp",
+    f"{DUMMY} data.frame_cache_gb=inf": "at most",
+    f"{DUMMY} --dry-run --trainer-type mine": "Unknown trainer type",
+    f"{DUMMY} --cuda-graphs --sharding-stage 3": "use stage 2",
+    f"{DUMMY.replace('pi05', 'vlm')} --dataset-path {{tmp}}/rows.jsonl": "makes its own rows",
+    "eval {run} --benchmark open-loop --output-dir {tmp}/out --server-python python": "no use for server_python",
     "export {tmp}/data --out {tmp}/out": "holds no checkpoint",
     "export {run} --out {tmp}/data": "already exists",
     "export {run}": "--out",
@@ -74,6 +81,42 @@ def test_a_mistake_names_its_mend(command, tiny_run, tmp_path, capsys):
 def test_loongforges_strategies_are_stages(flags, stage, tmp_path, capsys):
     assert main([*DUMMY.format(tmp=tmp_path).split(), "--no-visualdl", "--distributed-strategy", *flags.split()]) == 0
     assert f"at stage {stage}" in capsys.readouterr().err
+
+
+def test_a_flag_that_lacks_its_switch_is_warned_of(tmp_path, capsys):
+    assert main([*DUMMY.format(tmp=tmp_path).split(), "--dry-run", "--lora-r", "4", "--num-samples", "50"]) == 0
+    assert capsys.readouterr().err == "Warning: Without --use-lora there is no use for --lora-r.\n"
+
+
+def test_a_smaller_micro_batch_keeps_the_files_global_batch(tmp_path):
+    (tmp_path / "run.yaml").write_text("base: pi05_tiny\ntraining: {global_batch_size: 64}")
+    training = load_config(tmp_path / "run.yaml", per_device_batch_size=2).training
+    assert (training.samples_per_step(2), training.micro_batches(2, 64)) == (64, 16)
+
+
+def test_held_out_episodes_are_found_from_another_folder(tmp_path, monkeypatch, capsys):
+    write_v3(tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    assert main([*TRAIN.format(tmp=tmp_path).split(), "--dataset-path", "data", "--validation-episodes", "1"]) == 0
+    monkeypatch.chdir(tmp_path / "out")
+    for more in ([], ["--dataset-path", "../data"]):
+        assert main(["eval", ".", "--benchmark", "open-loop", "--output-dir", "eval", *more]) == 0
+        assert "1 held-out episodes of data" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["xvla_tiny", "groot_n1_7_tiny", "cosmos3_tiny"])
+def test_a_robot_keeps_its_own_weights_in_a_later_run(name, tmp_path):
+    write_v3(tmp_path / "data")
+
+    def run(label, robots, *more, **flags):
+        mixture = json.dumps([{"path": str(tmp_path / "data"), "embodiment": robot} for robot in robots])
+        flags |= {"output_dir": tmp_path / label, "train_iters": 1, "global_batch_size": 1, "visualdl": False}
+        return train(load_config(name, f"data.mixture={mixture}", *more, **flags)).folder
+
+    both = run("both", "ab")
+    with pytest.raises(UserError, match=r"Add model\.\w+\.b(\.slot)?=1$") as refusal:
+        run("refused", "b", pretrained_checkpoint=both)
+    run("mended", "b", str(refusal.value).split()[-1], pretrained_checkpoint=both)
 
 
 def test_flags_that_only_pytorch_needs_are_refused_with_their_replacement(capsys):

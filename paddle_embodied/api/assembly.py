@@ -121,6 +121,13 @@ class Run:
         require(theirs == model_type, f"{path} is a {theirs} model, not {model_type}. Change --model-name or the path.")
         is_same = saved.config.model.tokenizer == self.config.model.tokenizer
         self._open(saved.tokenizer if tokenizer is None and is_same else tokenizer, saved.description, False)
+        earlier = saved.family().slot_settings()
+        moved = [
+            f"{setting}={earlier[name][1]}"
+            for name, (setting, slot) in self.data.family.slot_settings().items()
+            if name in earlier and earlier[name][1] != slot
+        ]
+        require(not moved, f"A robot of {path} would start from another's weights. Add {' '.join(moved)}")
         if changed := self.encoders.changed_since(saved.folder):
             logger.warning(f"{path} was trained with other weights in its frozen encoders: {brief(changed)}.")
         return saved.match(self.policy, self.data.family, whole=False)

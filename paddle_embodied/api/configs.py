@@ -45,6 +45,4 @@ def load_config(source: str | os.PathLike[str], *dotlist: str, **training: Any) 
     import_extensions(values.pop("imports"))
     flags = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in training.items()}
     overrides = merge({"training": flags}, parse_dotlist(dotlist))
-    if "per_device_batch_size" in overrides["training"]:  # or the file's global size would overrule it
-        values.get("training", {}).pop("global_batch_size", None)
     return config_from(merge(values, overrides))

@@ -1,5 +1,6 @@
 """Opens datasets, and turns a run's data settings into its family and samples."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -37,6 +38,20 @@ def check_outside_datasets(folder: Path, setting: str, config: RunConfig) -> Non
     for name in filter(None, (config.training.dataset_path, *(entry.path for entry in config.data.mixture))):
         dataset = Path(name).expanduser().resolve()
         require(not folder.is_relative_to(dataset), f"{setting} is inside the dataset {dataset}. Choose another.")
+
+
+def absolute(name: str) -> str:
+    """A hub name stays as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if name and path.exists() else name
+
+
+def with_absolute_datasets(config: RunConfig) -> RunConfig:
+    """So that a checkpoint finds its data from any folder."""
+    path = config.training.dataset_path
+    mixture = tuple(dataclasses.replace(entry, path=absolute(entry.path)) for entry in config.data.mixture)
+    training = dataclasses.replace(config.training, dataset_path=path and absolute(path))
+    return RunConfig(config.model, dataclasses.replace(config.data, mixture=mixture), training)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from paddle_embodied.api.datasets import absolute
 from paddle_embodied.api.policies import load_policy, open_saved
 from paddle_embodied.core.errors import require
 from paddle_embodied.data.mixture import held_out_episodes, open_datasets
@@ -22,7 +23,8 @@ def open_loop(
     )
     config = open_saved(source).config
     data, training = config.data, config.training
-    if dataset_path:
+    is_other_data = dataset_path and absolute(dataset_path) != training.dataset_path
+    if is_other_data:
         data = dataclasses.replace(data, mixture=(), episodes=None, exclude_episodes=())
         training = dataclasses.replace(
             training, dataset_path=dataset_path, dataset_format="auto", validation_episodes=0
@@ -34,7 +36,8 @@ def open_loop(
     held_out = held_out_episodes(dataset, training.validation_episodes)
     chosen = episodes or held_out or dataset.episode_ids[:DEFAULT_EPISODES]
     is_unseen = set(chosen) <= set(held_out)
-    note = "episodes" if dataset_path else "held-out episodes" if is_unseen else "episodes that it was trained on"
+    note = "episodes" if is_other_data else "held-out episodes" if is_unseen else "training episodes"
+    note += f" of {dataset.path.name}"
     policy = load_policy(source)
     if len(policy.family.robots) > 1:
         protocol = dataclasses.replace(protocol, embodiment=protocol.embodiment or dataset.embodiment)

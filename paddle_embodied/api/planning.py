@@ -13,6 +13,7 @@ from paddle_embodied.api.rehearsing import Activations, longest_batch, rehearse
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.family import Batch, Family
+from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import robots_of, split_parts
 from paddle_embodied.distributed.partition import BucketPlan, find_units, plan_buckets
@@ -86,6 +87,7 @@ def sent_bytes(plans: Sequence[BucketPlan], stage: int, shards: int, ranks: int,
 
 def dry_run(config: RunConfig, ranks: int) -> list[str]:
     paddle.set_device("cpu")
+    TRAINERS[config.training.trainer_type]  # an unknown one is an error here too
     training, (family, batch) = config.training, _family_and_batch(config)
     policy = trainable_policy(family, training)
     parameters, stage = dict(policy.named_parameters()), sharding_stage(policy, training, None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paddle_embodied.api.datasets import check_outside_datasets
+from paddle_embodied.api.datasets import check_outside_datasets, with_absolute_datasets
 from paddle_embodied.core.config import RunConfig
 
 
@@ -41,6 +41,7 @@ def train(config: RunConfig, tokenizer: Any = None) -> Outcome:
     from paddle_embodied.training.run_folder import claimed
 
     tune_allocator()
+    config = with_absolute_datasets(config)
     folder = Path(config.training.output_dir).expanduser().resolve()
     with joined_ranks(config) as ranks:
         check_outside_datasets(folder, "--output-dir", config)

@@ -2,11 +2,15 @@
 
 import argparse
 import dataclasses
+import logging
+import os
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from paddle_embodied.cli import foreign_flags
+from paddle_embodied.cli.console import SUPERVISOR
 from paddle_embodied.core.config import RunConfig, TrainingConfig
 from paddle_embodied.core.errors import require
 
@@ -56,4 +60,25 @@ def read_config(arguments: argparse.Namespace) -> RunConfig:
     flags = {field.name: given[field.name] for field in dataclasses.fields(TrainingConfig) if field.name in given}
     tokenizer = [f"model.tokenizer={arguments.tokenizer_path}"] if arguments.tokenizer_path else []
     source = arguments.config_file or arguments.model_name
-    return load_config(source, *tokenizer, *arguments.dotlist, **foreign_flags.translated(arguments, flags))
+    config = load_config(source, *tokenizer, *arguments.dotlist, **foreign_flags.translated(arguments, flags))
+    if SUPERVISOR not in os.environ and os.environ.get("PADDLE_TRAINER_ID", "0") == "0":  # so it is said once
+        _warn_of_idle_flags(flags, config)
+    return config
+
+
+def _warn_of_idle_flags(given: Iterable[str], config: RunConfig) -> None:
+    training = config.training
+    validates = training.validation_episodes or getattr(config.data, "validation_path", None)
+    needs = {  # the start of a flag's name: what it needs, and whether that is set
+        "lora_": ("--use-lora", training.use_lora),
+        "profile_": ("--profile", training.profile),
+        "eval_": ("--validation-episodes", validates),
+        "num_samples": ("--dataset-format dummy", training.dataset_format.startswith("dummy")),
+        "manual_gc_interval": ("--manual-gc", training.manual_gc),
+        "wandb_project": ("--wandb-mode", training.wandb_mode != "disabled"),
+        "lambda_": ("--lr-decay-style lambda_linear", training.lr_decay_style == "lambda_linear"),
+    }
+    for start, (needed, is_set) in needs.items():
+        idle = [f"--{name.replace('_', '-')}" for name in given if name.startswith(start) and not is_set]
+        if idle:
+            logging.getLogger(__name__).warning(f"Without {needed} there is no use for {', '.join(idle)}.")

@@ -4,6 +4,7 @@ The launcher copies the whole environment, tokens too, into its log folder. So t
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -11,11 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from paddle_embodied.cli import console
 from paddle_embodied.cli.console import SUPERVISOR, cores
-from paddle_embodied.core.errors import require
+from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.processes import die_with_parent
 
 MAX_RANKS_A_CORE = 8
@@ -23,6 +26,23 @@ MAX_RANKS_A_CORE = 8
 
 def is_rank() -> bool:
     return "PADDLE_TRAINER_ID" in os.environ
+
+
+def run_rank(work: Callable[[], tuple[str, int]]) -> int:
+    """Runs this process's part of a command, which returns its last line and the signal that stopped it, or 0."""
+    if is_rank():
+        die_with_parent()
+    console.import_paddle()
+    try:
+        summary, stopped_by = work()
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        console.report_failure(error, traceback.format_exc())
+        return 1
+    logging.getLogger(__name__).info(summary)
+    # The launcher kills the other ranks as soon as one fails, and has its own status for a signal.
+    return 128 + stopped_by if stopped_by and not is_rank() else 0
 
 
 def launch(command: str, arguments: Sequence[str], ranks: int, logs: Path | None = None) -> int:

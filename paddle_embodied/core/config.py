@@ -41,7 +41,7 @@ class ReaderConfig:
     exclude_episodes: tuple[int, ...] = setting((), "Leave these episodes out.")
     instruction: str | None = setting(None, "Replaces the instruction of every episode.")
     embodiment: str | None = setting(None, "The robot's name. Unset: the dataset's `robot_type`.")
-    fps: float | None = setting(None, "Frames a second, where the files do not say.", least=0.01)
+    fps: float | None = setting(None, "Frames a second. Unset: what the files say.", least=0.01)
     frame_stride: int = setting(1, "Read every n-th frame, to bring datasets to one rate.", least=1)
     color_order: Literal["rgb", "bgr"] = setting("rgb", "`bgr` swaps red and blue, for frames stored that way.")
     flip: Literal["none", "vertical", "horizontal", "both"] = setting("none", "Mirrors every frame as it is read.")
@@ -74,7 +74,7 @@ class DataConfig(ReaderConfig):
 
     mixture: tuple[MixedDataset, ...] = setting((), "Several datasets, instead of `--dataset-path`.")
     augment: bool = setting(True, "Apply the family's random crops and colour changes, where it has any.")
-    frame_cache_gb: float = setting(8.0, "Disk for decoded, resized frames. 0 turns the cache off.", least=0)
+    frame_cache_gb: float = setting(8.0, "Disk for decoded, resized frames. 0 turns the cache off.", least=0, most=1e6)
     dummy: DummyConfig = setting(DummyConfig(), "The shape of dummy data.")
 
 

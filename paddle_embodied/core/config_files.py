@@ -71,7 +71,9 @@ def parse_yaml(text: str, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise UserError(f"{where}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except UserError:
+        raise
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{where} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 

@@ -54,12 +54,6 @@ class Policy(Protocol):
         """Actions [B, A, D] in the model's units, and what to remember of the episode (None at its start)."""
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def set_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
 class Family(abc.ABC, Generic[Config]):
     """Everything about a model that is not its network. It goes to the loading workers, so it imports no Paddle."""
 
@@ -94,6 +88,10 @@ class Family(abc.ABC, Generic[Config]):
     def restarted_layers(self) -> Sequence[str]:
         """Layer paths that start from random values even if upstream weights have them."""
         return ()
+
+    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
+        """Where robots have weights of their own: for each, the setting that picks them, and its value in effect."""
+        return {}
 
     @abc.abstractmethod
     def build_policy(self) -> Any:

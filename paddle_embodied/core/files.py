@@ -48,6 +48,8 @@ def why_unreadable(path: Path, error: Exception) -> str:
     """Explains a binary file that its library would not open."""
     if not path.exists():
         return f"{path} is missing"
+    if not os.access(path, os.R_OK):
+        return f"{path} may not be read by this user: change its permissions"
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(len(_LFS_HEADER)) == _LFS_HEADER:
             return f"{path} is a Git LFS pointer, not the file: run `git lfs pull`"

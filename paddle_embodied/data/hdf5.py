@@ -74,6 +74,7 @@ class Hdf5Reader(Reader):
         super().__init__(path)
         self._open = Pool(32)
         self._metadata = read_json(path / "metadata.json") if (path / "metadata.json").is_file() else {}
+        require(isinstance(self._metadata, dict), f"{path / 'metadata.json'} must hold a JSON object. Mend or move it.")
         self.robot_type = self._metadata.get("robot_type")
         places = [place for file in self._listed_files() for place in self._episodes_of(file)]
         require(places, f"{path} holds no .hdf5 or .h5 file with an episode.")
@@ -115,7 +116,8 @@ class Hdf5Reader(Reader):
     def _episodes_of(self, file: Path) -> list[tuple[Path, str]]:
         try:
             with self._opened(file) as root:
-                demos = [name for name in root["data"] if name.startswith("demo")] if "data" in root else []
+                names = root["data"] if isinstance(root.get("data"), h5py.Group) else ()
+                demos = [name for name in names if name.startswith("demo")]
         except UserError:  # kept as an episode, so that it is reported as one and can be left out
             demos = []
         return [(file, f"data/{name}") for name in sorted(demos, key=_numbers)] or [(file, "")]

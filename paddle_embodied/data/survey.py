@@ -54,11 +54,12 @@ class Survey:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / "lock"):
-                if not (self.folder / "survey.json").exists():
-                    write_json(self.folder / "survey.json", _Pass(dataset, self.folder).run())
+                file = self.folder / "survey.json"
+                report = read_json(file) if file.exists() else None
+                if report is None or report["problems"]:  # a fault may have passed, as when a disk was away
+                    write_json(file, report := _Pass(dataset, self.folder).run())
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Set PADDLE_EMBODIED_CACHE.") from None
-        report = read_json(self.folder / "survey.json")
         self.problems: dict[str, list[int]] = report["problems"]  # message -> episodes
         self.warnings: list[str] = [*dataset.reader.warnings, *report["warnings"]]
         self.instructions: list[str] = report["instructions"]

@@ -54,7 +54,6 @@ def _simulate(pipe: Connection, world: Benchmark, protocol: Protocol, endpoint: 
                 pipe.send(str(error))
             except Exception:
                 pipe.send(_failure("episode_error", traceback.format_exc(limit=-3)))
-    world.close()
 
 
 class _Simulator:

@@ -46,6 +46,10 @@ class Pilot:
         if self.embodiment not in robots:
             raise unknown("embodiment", self.embodiment, robots)
         self.robot, self.streams = robots[self.embodiment], policy.metadata.get("streams", False)
+        require(
+            not (self.streams and protocol.replan_steps),
+            "This policy remembers whole chunks as carried out. Leave --replan-steps out.",
+        )
 
     def pairs(self, observation: Observation) -> Mapping[str, str]:
         cameras, views = list(self.robot["cameras"]), list(observation.images)

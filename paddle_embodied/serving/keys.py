@@ -24,13 +24,15 @@ PRESETS = {
 
 
 def pair_cameras(cameras: Sequence[str], views: Sequence[str], mend: str) -> dict[str, str]:
-    """Each of a policy's cameras with a view: by last name if that pairs them all, else in order."""
+    """Each of a policy's cameras with a view: by whole or last name if that pairs them all, else in order."""
 
     def last(name: str) -> str:
         return name.replace("/", ".").rpartition(".")[2]
 
-    by_name = {last(view): view for view in views}
-    if all(last(camera) in by_name for camera in cameras):
+    if set(cameras) <= set(views):
+        return {camera: camera for camera in cameras}
+    by_name, wanted = {last(view): view for view in views}, set(map(last, cameras))
+    if (len(by_name), len(wanted)) == (len(views), len(cameras)) and wanted <= set(by_name):
         return {camera: by_name[last(camera)] for camera in cameras}
     require(
         len(cameras) <= len(views),

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,11 +14,13 @@ from paddle_embodied.core.family import Family
 from paddle_embodied.core.files import digest
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.core.trees import map_leaves
+from paddle_embodied.transforms.images import fit_inside
 from paddle_embodied.transforms.pipeline import Pipeline
 
 MAX_PROMPT_CHARACTERS = 10_000
 MAX_IMAGE_SIDE = 8192
 MAX_FRAMES = 256
+_SAME_PROPORTIONS = 0.97
 
 
 class PolicyRunner:
@@ -103,13 +106,34 @@ def _images(given: Any, robot: Robot) -> dict[str, np.ndarray]:
         require(
             is_image and frames.shape[-1] == 3 and frames.size, f"'{camera}' must be a uint8 array [height, width, 3]."
         )
-        images[camera] = frames = frames.reshape(-1, *frames.shape[-3:])
+        frames = frames.reshape(-1, *frames.shape[-3:])
         require(
             len(frames) <= MAX_FRAMES and max(frames.shape[1:3]) <= MAX_IMAGE_SIDE,
             f"'{camera}' is over the limit of {MAX_FRAMES} frames or {MAX_IMAGE_SIDE} pixels a side.",
         )
+        images[camera] = _without_letterbox(frames, camera, robot.cameras[camera])
     require(images or not robot.cameras, "Every camera is absent.")
     return images
+
+
+def _without_letterbox(frames: np.ndarray, camera: str, trained: tuple[int, int]) -> np.ndarray:
+    """openpi's clients pad frames to a square with black. Any other change of proportions can only be stretched."""
+    height, width = frames.shape[1:3]
+    rows, columns = fit_inside(trained, height, width)
+    if rows * columns >= _SAME_PROPORTIONS * height * width:
+        return frames
+    top, left = (height - rows) // 2, (width - columns) // 2
+    inner = frames[:, top : top + rows, left : left + columns]
+    if np.count_nonzero(inner) == np.count_nonzero(frames):
+        return inner
+    _warn_of_stretching(camera, trained)
+    return frames
+
+
+@functools.cache
+def _warn_of_stretching(camera: str, trained: tuple[int, int]) -> None:
+    size = f"{trained[1]}x{trained[0]}"
+    logging.getLogger(__name__).warning(f"'{camera}' was trained at {size}. Frames of other proportions are stretched.")
 
 
 def _state(given: Any, robot: Robot) -> np.ndarray | None:

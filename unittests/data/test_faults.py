@@ -12,7 +12,7 @@ import pytest
 
 from paddle_embodied import UserError, open_dataset
 from paddle_embodied.cli import main
-from paddle_embodied.data import lerobot
+from paddle_embodied.data import lerobot, survey
 from paddle_embodied.data.survey import Survey
 from paddle_embodied.transforms.encoding import write_video
 from unittests.datasets import columns, edit_episode_table, numbered_frames, numbers_on, write_lines, write_v2, write_v3
@@ -211,3 +211,15 @@ def test_the_writer_leaves_nothing_after_an_error(tmp_path):
     with pytest.raises(UserError, match="lengths differ"):
         write_v3(tmp_path / "data", [3, 0])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_fault_that_has_passed_is_not_remembered(tmp_path, monkeypatch):
+    write_v3(tmp_path / "data")
+
+    def away(*_):
+        raise UserError("The disk is away.")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(survey._Pass, "_read", away)
+        assert survey.Survey(open_dataset(tmp_path / "data")).problems
+    assert survey.Survey(open_dataset(tmp_path / "data")).episode_ids == [0, 1, 2]

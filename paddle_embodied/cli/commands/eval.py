@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     settings.add_import_flag(parser)
 
 
-def _given(arguments: argparse.Namespace, names: dict[str, str]) -> dict[str, Any]:
+def _given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
 
 
@@ -70,6 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _open_loop(arguments: argparse.Namespace, sources: list[str], protocol: Any, folder: Path) -> list[str]:
     require(sources, "Open-loop evaluation takes a run or checkpoint, which knows how its data is read.")
     unused = [*_given(arguments, _EFFORT), *protocol.options, *(["instructions"] if protocol.instructions else [])]
+    unused += _given(arguments, ("api_key", "server_python"))
     require(not unused, f"Open-loop evaluation has no use for {', '.join(unused)}. Choose episodes with --episode-ids.")
     console.import_paddle()
     from paddle_embodied.api.open_loop import open_loop
@@ -86,6 +88,8 @@ def _closed_loop(arguments: argparse.Namespace, sources: list[str], protocol: An
     require(
         not arguments.dataset_path and not arguments.episode_ids, "--dataset-path and --episode-ids are for open-loop."
     )
+    require(not (arguments.server and arguments.server_python), "--server-python starts a server. Leave --server out.")
+    require(arguments.server or not arguments.api_key, "--api-key goes with --server.")
     settings.apply_imports(arguments)
     effort = build(Effort, _given(arguments, _EFFORT), "eval")
     choose_tasks(

@@ -34,7 +34,6 @@ def run(arguments: argparse.Namespace) -> None:
     tune_allocator()
     settings.apply_imports(arguments)
     logger, runner = logging.getLogger(__name__), api.load_policy(arguments.source, arguments.seed)
-    require(runner.family.robots, f"{arguments.source} is not a robot policy. Try `generate`.")
     key = arguments.api_key or os.environ.get(API_KEY_VARIABLE)
     server = PolicyServer(runner, arguments.host, arguments.port, key, max_message_mb=arguments.max_message_mb)
     if arguments.keys:

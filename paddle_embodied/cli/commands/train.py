@@ -1,13 +1,10 @@
 """Train a model."""
 
 import argparse
-import logging
-import traceback
 from pathlib import Path
 
 from paddle_embodied.cli import console, settings, supervisor
-from paddle_embodied.core.errors import UserError, require
-from paddle_embodied.core.processes import die_with_parent
+from paddle_embodied.core.errors import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,19 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.nproc != 1 and not supervisor.is_rank():
         logs = Path(settings.read_config(arguments).training.output_dir).expanduser() / "logs"
         return supervisor.launch("train", arguments.arguments, arguments.nproc, logs)
-    if supervisor.is_rank():
-        die_with_parent()
-    console.import_paddle()
+    return supervisor.run_rank(lambda: _train(arguments))
+
+
+def _train(arguments: argparse.Namespace) -> tuple[str, int]:
     from paddle_embodied import api
 
-    try:
-        outcome = api.train(settings.read_config(arguments))
-    except (UserError, OSError):
-        raise
-    except Exception as error:
-        console.report_failure(error, traceback.format_exc())
-        return 1
+    outcome = api.train(settings.read_config(arguments))
     ending = "Stopped" if outcome.stopped_by else "Finished"
-    logging.getLogger(__name__).info(f"{ending} at step {outcome.step}, in {outcome.folder}")
-    # The launcher kills the other ranks as soon as one fails, and has its own status for a signal.
-    return 128 + outcome.stopped_by if outcome.stopped_by and not supervisor.is_rank() else 0
+    return f"{ending} at step {outcome.step}, in {outcome.folder}", outcome.stopped_by

@@ -91,6 +91,9 @@ class Groot(Family[Config]):
             return {}
         return read_statistics(pretrained if pretrained.is_dir() else pretrained.parent, self.embodiments.values())
 
+    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
+        return {name: (f"model.embodiments.{name}.slot", item.slot) for name, item in self.embodiments.items()}
+
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
         return Window(actions=tuple(range(self.embodiments[robot.embodiment].horizon)))
 

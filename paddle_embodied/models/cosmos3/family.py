@@ -111,6 +111,9 @@ class Cosmos3(Family[Cosmos3Config]):
             if steps < steps_left
         ]
 
+    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
+        return {name: (f"model.domain_ids.{name}", self.domain(name)) for name in self.robots}
+
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
         windows = self.windows(robot, steps_left)
         return windows[int(rng.integers(len(windows)))]

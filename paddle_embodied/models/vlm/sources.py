@@ -103,6 +103,10 @@ def open_sources(config: RunConfig, processor: ChatProcessor) -> tuple[SampleSou
         f"vlm trains on conversation JSONL, not {training.dataset_format}. Leave --dataset-format out.",
     )
     require(not (held and data.validation_path), "Give --validation-episodes or data.validation_path, not both.")
+    require(
+        training.dataset_format != "dummy" or not training.dataset_path,
+        "--dataset-format dummy makes its own rows. Leave it or --dataset-path out.",
+    )
     options = processor, training.num_workers, data.max_row_tokens
     rows: DummyRows | FileRows = DummyRows(range(training.num_samples), data.dummy)
     if training.dataset_format != "dummy":

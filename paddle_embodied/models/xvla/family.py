@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,9 @@ class Xvla(Family[XvlaConfig]):
         from paddle_embodied.models.xvla.weights import weight_map
 
         return weight_map(policy)
+
+    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
+        return {name: (f"model.domains.{name}", domain) for name, domain in self.domains.items()}
 
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
         return Window(actions=tuple(range(self.config.action_horizon)))

@@ -1,0 +1,31 @@
+"""Which frame reaches which camera, and in what proportions."""
+
+import numpy as np
+import pytest
+
+from paddle_embodied import load_policy
+from paddle_embodied.serving.keys import pair_cameras
+from unittests.named_values import pixels
+
+
+def test_cameras_that_share_a_last_name_get_different_views():
+    cameras = ["obs/left/rgb", "obs/right/rgb"]
+    assert pair_cameras(cameras, cameras[::-1], "") == {camera: camera for camera in cameras}
+    assert list(pair_cameras(cameras, ["a/rgb", "b/rgb"], "").values()) == ["a/rgb", "b/rgb"]
+    assert list(pair_cameras(["x.top", "x.wrist"], ["y/wrist", "y/top"], "").values()) == ["y/top", "y/wrist"]
+
+
+def test_openpis_black_bars_are_cut_off_and_stretching_is_warned_of(tiny_run, caplog):
+    tools, policy = pytest.importorskip("openpi_client.image_tools"), load_policy(tiny_run)
+
+    def actions(frame):
+        policy.reset()
+        images = dict.fromkeys(policy.family.robots["dummy"].cameras, frame)
+        return policy.infer({"images": images, "state": np.zeros(8), "prompt": "open"})["actions"]
+
+    frame = pixels("frame", 64, 64, 3)
+    for size in ((64, 101), (90, 64)):
+        np.testing.assert_array_equal(actions(tools.resize_with_pad(frame, *size)), actions(frame))
+    assert not caplog.messages
+    actions(pixels("wide", 64, 101, 3))
+    assert "trained at 64x64" in caplog.text
