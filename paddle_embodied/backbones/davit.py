@@ -22,13 +22,15 @@ _FRAME_POSITIONS = 100
 
 
 class Depthwise(nn.Layer):
+    """x plus its convolution."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = normal_parameter(self, [width, 1, 3, 3], 27**-0.5)
         self.bias = constant_parameter(self, [width], 0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return grids.depthwise(x, self.weight, self.bias)
+        return grids.depthwise(x, self.weight, self.bias, plus_input=True)
 
 
 class Downsampling(nn.Layer):
@@ -121,9 +123,9 @@ class Block(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         rate = self.drop_path * self.training
-        x = x + self.conv1(x)
+        x = self.conv1(x)
         x = x + dropped_path(self.attn(self.norm1(x)), rate)
-        x = x + self.conv2(x)
+        x = self.conv2(x)
         return x + dropped_path(self.ffn(self.norm2(x)), rate)
 
 

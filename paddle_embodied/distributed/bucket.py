@@ -15,7 +15,7 @@ from paddle_embodied.distributed.collectives import Result
 from paddle_embodied.distributed.conductor import Phase
 from paddle_embodied.distributed.stages import Layout
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.arrays import to_tensor
+from paddle_embodied.ops.arrays import passing_buffer, to_tensor
 
 WEIGHT = "weight"  # the slot of the parameters themselves; the optimizer adds slots for its moments
 _ALIGNMENT = 16  # elements: one cache line
@@ -250,7 +250,7 @@ class Bucket:
     def serve(self, action: str, payload: Any) -> Result | None:
         """Runs on the conductor's thread, on every rank at once."""
         if action == "gather":
-            return self._gather(WEIGHT, paddle.empty([self.size], self.dtype))
+            return self._gather(WEIGHT, passing_buffer(self.size, self.dtype))
         if action.startswith("read "):
             return self._gather(action.removeprefix("read "), paddle.empty([self.size], "float32"))
         if action == "reduce":

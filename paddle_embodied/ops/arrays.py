@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import mmap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.ops import internals
 
 _LARGEST_PINNED = 1 << 27  # bytes. Pinned memory is never given back, so large weights go the ordinary way
+_LEAST_MAPPED = 1 << 24  # bytes. Smaller holes are soon filled again
 _CONSTANTS = 256  # that stay on the device
 _kept: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("kept", default=None)
 
@@ -25,6 +27,16 @@ def to_array(tensor: Tensor) -> np.ndarray:
     if tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and 0 not in tensor.shape:
         return np.from_dlpack(tensor)
     return tensor.numpy().view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else tensor.numpy()
+
+
+def passing_buffer(count: int, dtype: str) -> Tensor:
+    """Room that goes back to the system when it is freed. In the heap, small tensors would settle in its hole."""
+    if has_gpu() or dtype != "float32" or 4 * count < _LEAST_MAPPED:
+        return paddle.empty([count], dtype)
+    pages = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return paddle.from_dlpack(np.frombuffer(pages, np.float32))
 
 
 def has_gpu() -> bool:

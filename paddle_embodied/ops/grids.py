@@ -21,14 +21,15 @@ def unfold(x: Tensor, kernel: int, stride: int) -> Tensor:
     return windows.transpose([0, 2, 1]).reshape(shape)
 
 
-def depthwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Convolves each channel with its own kernel. The weight is [width, 1, 3, 3]."""
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor, plus_input: bool = False) -> Tensor:
+    """Convolves each channel with its own kernel, and adds x if `plus_input`. The weight is [width, 1, 3, 3]."""
     _, _, _, width = x.shape
     if weight.shape != [width, 1, 3, 3] or bias.shape != [width]:
         raise ValueError(f"A grid of shape {x.shape} does not fit a kernel of shape {weight.shape}, or its bias.")
     if native.handles(x, weight, bias):
-        return _Depthwise.apply(x, weight, bias)
-    return functional.conv2d(x, weight, bias, padding=1, groups=width, data_format="NHWC")
+        return _Depthwise.apply(x, weight, bias, plus_input)
+    y = functional.conv2d(x, weight, bias, padding=1, groups=width, data_format="NHWC")
+    return x + y if plus_input else y
 
 
 class _Unfold(paddle.autograd.PyLayer):
@@ -47,11 +48,12 @@ class _Unfold(paddle.autograd.PyLayer):
 
 class _Depthwise(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, plus_input: bool) -> Tensor:
+        ctx.plus_input = plus_input
         native.note_inputs(ctx, x, weight, bias)
         ctx.save_for_backward(x, weight)
         y = native.empty(x.shape, x)
-        native.call("depthwise", x, weight, bias, y, False, *x.shape)
+        native.call("depthwise", x, weight, bias, y, False, plus_input, *x.shape)
         return y
 
     @staticmethod
@@ -59,7 +61,7 @@ class _Depthwise(paddle.autograd.PyLayer):
         x, weight = ctx.saved_tensor()
         d_x, d_weight, d_bias = native.gradient_room(ctx, d_y)
         if d_x is not None:
-            native.call("depthwise", d_y, weight, None, d_x, True, *x.shape)
+            native.call("depthwise", d_y, weight, None, d_x, True, ctx.plus_input, *x.shape)
         if d_weight is not None or d_bias is not None:
             native.call("depthwise_parameters", x, d_y, d_weight, d_bias, *x.shape)
         return native.gradients(ctx, d_x, d_weight, d_bias)

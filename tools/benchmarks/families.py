@@ -13,6 +13,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[1]
@@ -42,6 +43,7 @@ class Side(contextlib.AbstractContextManager):
         self.process = subprocess.Popen(command, env=environment, **pipes)
 
     def ask(self, request: str) -> dict:
+        time.sleep(0.25)  # until the threads of the side before have stopped spinning
         print(request, file=self.process.stdin)
         answer = self.process.stdout.readline()
         if not answer:

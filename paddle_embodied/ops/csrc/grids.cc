@@ -56,11 +56,12 @@ void unfold_backward(const float* d_y, float* d_x, Size images, Size rows, Size 
 }
 
 // The weight is [width, 9]. Mirrored and with no bias, this gives the gradient of its own input.
-void depthwise(const float* x, const float* weight, const float* bias, float* y, Size mirrored, Size images, Size rows,
-               Size columns, Size width) {
+void depthwise(const float* x, const float* weight, const float* bias, float* y, Size mirrored, Size plus_input,
+               Size images, Size rows, Size columns, Size width) {
   std::vector<float> by_tap(9 * width);
   for (Size i = 0; i < width; ++i)
     for (Size tap = 0; tap < 9; ++tap) by_tap[tap * width + i] = weight[i * 9 + (mirrored ? 8 - tap : tap)];
+  for (Size i = 0; plus_input && i < width; ++i) by_tap[4 * width + i] += 1;
   const Size cells = images * rows * columns;
 #pragma omp parallel for if (cells * width > kWorthThreads)
   for (Size cell = 0; cell < cells; ++cell) {

@@ -85,15 +85,9 @@ extern "C" void norm_backward(const float* x, const float* scale, const int32_t*
                               Size table_rows, Size centred, double offset) {
   const auto normalised = [=](Size row, Size i) { return (x[row * width + i] - moments[2 * row]) * moments[2 * row + 1]; };
   const auto upstream = [=](Size row, Size i) { return d_y[row * width + i]; };
-  if (d_shift) sum_by_group(d_shift, table_rows, groups, rows, width, upstream);
-  if (d_scale)
-    sum_by_group(d_scale, table_rows, groups, rows, width,
-                 [=](Size row, Size i) { return upstream(row, i) * normalised(row, i); });
-  if (!d_x) return;
   const std::vector<float> zeros(width);
   const float base = offset;
-#pragma omp parallel for if (rows * width > kWorthThreads)
-  for (Size row = 0; row < rows; ++row) {
+  const auto input_gradient = [&](Size row) {
     const float* gain = scale ? scale + place(groups, row, width) : zeros.data();
     float total = 0, along = 0;
 #pragma omp simd reduction(+ : total, along)
@@ -106,6 +100,31 @@ extern "C" void norm_backward(const float* x, const float* scale, const int32_t*
     for (Size i = 0; i < width; ++i)
       d_x[row * width + i] =
           (upstream(row, i) * (base + gain[i]) - total - normalised(row, i) * along) * moments[2 * row + 1];
+  };
+  // Each thread sums its own rows while they are in cache. The threads' sums are then added in order.
+  const Size cells = table_rows * width;
+  for (float* table : {d_scale, d_shift})
+    if (table) std::fill_n(table, cells, 0.f);
+#pragma omp parallel if (rows * width > kWorthThreads)
+  {
+    std::vector<float> scales(d_scale ? cells : 0), shifts(d_shift ? cells : 0);
+#pragma omp for schedule(static) nowait
+    for (Size row = 0; row < rows; ++row) {
+      if (d_x) input_gradient(row);
+      const Size first = place(groups, row, width), scaled = d_scale ? width : 0, shifted = d_shift ? width : 0;
+#pragma omp simd
+      for (Size i = 0; i < scaled; ++i) scales[first + i] += upstream(row, i) * normalised(row, i);
+#pragma omp simd
+      for (Size i = 0; i < shifted; ++i) shifts[first + i] += upstream(row, i);
+    }
+#pragma omp for ordered schedule(static, 1)
+    for (int thread = 0; thread < omp_get_num_threads(); ++thread) {
+#pragma omp ordered
+      {
+        for (size_t i = 0; i < scales.size(); ++i) d_scale[i] += scales[i];
+        for (size_t i = 0; i < shifts.size(); ++i) d_shift[i] += shifts[i];
+      }
+    }
   }
 }
 
