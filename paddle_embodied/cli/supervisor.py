@@ -45,26 +45,22 @@ def run_rank(work: Callable[[], tuple[str, int]]) -> int:
     return 128 + stopped_by if stopped_by and not is_rank() else 0
 
 
+def launcher(ranks: int, logs: Path) -> list[str]:
+    """The start of a command line: what follows it runs on each rank."""
+    return [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(ranks), "--log_dir", str(logs)]
+
+
 def launch(command: str, arguments: Sequence[str], ranks: int, logs: Path | None = None) -> int:
     """If the ranks fail, their own logs, which hold no environment, are kept in `logs`."""
     limit = MAX_RANKS_A_CORE * cores()
     require(0 < ranks <= limit, f"--nproc must be from 1 to {limit} on this machine's {cores()} cores, not {ranks}.")
     with tempfile.TemporaryDirectory(prefix="paddle-embodied-") as name:
         folder = Path(name)
-        launcher = [
-            sys.executable,
-            "-m",
-            "paddle.distributed.launch",
-            "--nproc_per_node",
-            str(ranks),
-            "--log_dir",
-            name,
-        ]
         environment = {"OMP_NUM_THREADS": str(max(1, cores() // ranks)), **os.environ, SUPERVISOR: name}
         environment["PADDLE_EMBODIED_TERMINAL"] = str(int(sys.stderr.isatty()))
         with (folder / "launcher").open("wb") as output:
             process = subprocess.Popen(
-                [*launcher, sys.executable, "-m", "paddle_embodied", command, *arguments],
+                [*launcher(ranks, folder), sys.executable, "-m", "paddle_embodied", command, *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -15,6 +15,11 @@ def brief(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + rest if texts else "none"
 
 
+def one_line(error: Exception) -> str:
+    """The start of a library's long message, for quoting in one of ours."""
+    return " ".join(str(error).split())[:200]
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
     """The error for a name that does not exist: it offers the nearest one, or else the choices."""
     choices = sorted(known)

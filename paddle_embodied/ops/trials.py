@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied import ops
+from paddle_embodied.core.errors import one_line
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import internals, optimizer
 from paddle_embodied.ops.gpu import trust
@@ -98,7 +99,7 @@ def fault_of(trial: Trial, dtype: Any = paddle.float32, mesh: Any = None) -> str
             found = _results(trial, dtype, mesh)
         error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, wanted, strict=True)])
     except Exception as failure:  # a missing kernel raises one of several kinds
-        return f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
+        return f"{type(failure).__name__}: {one_line(failure)}"
     return "" if error < (_FULL_TOLERANCE if dtype == paddle.float32 else _HALF_TOLERANCE) else f"off by {error:.1e}"
 
 

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 from paddle.device.cuda import graphs
 
-from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.errors import UserError, one_line
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.core.slots import Slots
@@ -43,10 +43,6 @@ def layout_of(tree: Any) -> Any:
     return tuple(map(layout_of, tree)) if isinstance(tree, list | tuple) else tree
 
 
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]
-
-
 def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
     """What `work` returns, and a function that runs its kernels again on the same memory."""
     graph = graphs.CUDAGraph()
@@ -57,7 +53,9 @@ def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         try:
             graph.capture_end()
         except Exception:  # Paddle then stays in its recording mode, so there is nothing to fall back on
-            raise UserError(f"A CUDA graph could not be recorded ({_brief(cause)}). Leave --cuda-graphs out.") from None
+            raise UserError(
+                f"A CUDA graph could not be recorded ({one_line(cause)}). Leave --cuda-graphs out."
+            ) from None
         raise
     graph.capture_end()
     return result, graph.replay
@@ -124,7 +122,7 @@ class Graphs:
         except UserError:
             raise
         except Exception as failure:  # Paddle raises many kinds
-            return self._stop_recording(_brief(failure))
+            return self._stop_recording(one_line(failure))
         self._graphs[layout] = graph
         return None
 

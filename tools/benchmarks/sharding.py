@@ -18,6 +18,8 @@ import time
 from multiprocessing import connection
 from pathlib import Path
 
+from paddle_embodied.cli.supervisor import launcher
+
 TRAIN = [sys.executable, "-m", "paddle_embodied", "train", "--dataset-format", "dummy", "--no-visualdl"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 # Over 200 million trained parameters in 16 large layers, with few tokens so that activations do not hide the state.
@@ -25,18 +27,6 @@ LARGE = ["model.language={layers: 17, width: 512, heads: 4, head_size: 16, mlp: 
 UNIT_MB = 4 * (3 * 512 * 8192 + 512 * 160) / 2**20
 ALLOCATORS = {"default": {}, "returning": {"MALLOC_MMAP_THRESHOLD_": "1048576"}}
 BYTES = [lambda n: 16, lambda n: 8 + 8 / n, lambda n: 4 + 12 / n, lambda n: 16 / n]
-
-
-def launcher(ranks, folder):
-    return [
-        sys.executable,
-        "-m",
-        "paddle.distributed.launch",
-        "--nproc_per_node",
-        str(ranks),
-        "--log_dir",
-        f"{folder}/log",
-    ]
 
 
 def megabytes(field):
@@ -66,7 +56,7 @@ def memory(*allocators):
     for label in allocators or ALLOCATORS:
         with tempfile.TemporaryDirectory() as folder:
             for ranks, stage in ((ranks, stage) for ranks in (2, 4) for stage in range(4)):
-                command = [*launcher(ranks, folder), __file__, "memory_of_one_rank", folder, str(stage)]
+                command = [*launcher(ranks, Path(folder, "log")), __file__, "memory_of_one_rank", folder, str(stage)]
                 subprocess.run(command, env=os.environ | ALLOCATORS[label], check=True, timeout=1800, **QUIET)
                 peak, parameters = json.loads((Path(folder) / "peak.json").read_text())
                 table = parameters * BYTES[stage](ranks) / 2**20
@@ -99,8 +89,9 @@ def scaling(rounds="12"):
     options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, **QUIET}
     with tempfile.TemporaryDirectory() as folder, connection.Listener(f"{folder}/turns") as listener:
         script, pairs, processes = [__file__, "steps_on_request", listener.address], {}, []
+        two_ranks = launcher(2, Path(folder, "log"))
         for stage in (None, "0", "1", "2", "3"):
-            commands = [[*launcher(2, folder), *script, stage]] if stage else [[sys.executable, *script, "0"]] * 2
+            commands = [[*two_ranks, *script, stage]] if stage else [[sys.executable, *script, "0"]] * 2
             processes += [subprocess.Popen(command, **options) for command in commands]
             pairs[stage] = listener.accept(), listener.accept()
 

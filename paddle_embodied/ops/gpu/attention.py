@@ -25,9 +25,8 @@ def flash_attention(
     runs, columns = sequences(*layout), mask_columns(*layout)
     repeats_keys = runs is None or runs.key_edges[-1] > k.shape[0]
     if repeats_keys and columns is not None and trust.allows(f"FlashMask{wide}", q):
-        q, k, v = _widened(
-            q * (scale * padded**0.5), k, v, key_bias, padded**-0.5, padded
-        )  # its version 2 takes no scale
+        # Its version 2 takes no scale.
+        q, k, v = _widened(q * (scale * padded**0.5), k, v, key_bias, padded**-0.5, padded)
         mixed = paddle.nn.functional.flashmask_attention(*(x.unsqueeze(0) for x in (q, k, v)), constant(columns))
         mixed = mixed.squeeze(0)
     elif runs is not None and trust.allows(f"flash attention{wide}", q):
