@@ -9,14 +9,16 @@ from pathlib import Path
 import pytest
 
 TOKENS = (1000, 3000, 10_000)
-HEADS, HEAD_SIZE = 1, 32
+HEAD_SIZE = 32
+# Linux's counter is only good to about half a megabyte, so the smallest peak must be ten megabytes or so.
+HEADS = {"cpp": 8, "plain": 1}
 
 
 def resident_kb(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
-def peak_kb(tokens):
+def peak_kb(tokens, heads):
     """Above the start, forward and backward, for two frames of which the second also sees the first."""
     import paddle
 
@@ -25,7 +27,7 @@ def peak_kb(tokens):
 
     Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
     before, frame = resident_kb("VmRSS"), tokens // 2
-    q, k, v = (paddle.rand([tokens, HEADS, HEAD_SIZE]) for _ in range(3))
+    q, k, v = (paddle.rand([tokens, heads, HEAD_SIZE]) for _ in range(3))
     q.stop_gradient = k.stop_gradient = v.stop_gradient = False
     output = ops.attention(q, k, v, Ranges((end - frame, end, 0, end) for end in range(frame, tokens + 1, frame)))
     output.sum().backward()
@@ -46,13 +48,14 @@ def test_memory_grows_linearly_from_1000_to_10000_tokens(form):
     peaks = measure(form)
     print(f"{form}: peak kB at {TOKENS} tokens: {peaks}")
     per_token = [peak / tokens for peak, tokens in zip(peaks, TOKENS, strict=True)]
-    assert min(per_token) > 3 * HEADS * HEAD_SIZE * 4 / 1024  # the counter sees at least the inputs
+    assert min(per_token) > 3 * HEADS[form] * HEAD_SIZE * 4 / 1024  # the counter sees at least the inputs
     assert max(per_token[1:]) < 1.3 * per_token[0]  # it would be 10 times if the scores were kept
 
 
 if __name__ == "__main__":
     from paddle_embodied import ops
 
-    with ops.plain_forms(sys.argv[1] == "plain"):
-        peak_kb(TOKENS[0])  # loads the libraries
-        print([peak_kb(tokens) for tokens in TOKENS])
+    name = sys.argv[1]
+    with ops.plain_forms(name == "plain"):
+        peak_kb(TOKENS[0], HEADS[name])  # loads the libraries
+        print([peak_kb(tokens, HEADS[name]) for tokens in TOKENS])
