@@ -186,10 +186,8 @@ void backward_tile(const Tile& tile, const Gradients& g, float* key_sums, float*
   float log_sums[kQueries], centres[kQueries], scales[kQueries];
   for (int i = 0; i < tile.width; ++i) {
     const float *out = g.out + tile.pair[i] * p.size, *d_out = g.d_out + tile.pair[i] * p.size;
-    float centre = 0;
-#pragma omp simd reduction(+ : centre)
-    for (Size d = 0; d < p.size; ++d) centre += out[d] * d_out[d];
-    centres[i] = centre, log_sums[i] = g.log_sums[tile.pair[i]], scales[i] = p.scale;
+    centres[i] = sum_along(p.size, [=](auto read) { return read(out) * read(d_out); });
+    log_sums[i] = g.log_sums[tile.pair[i]], scales[i] = p.scale;
   }
   tile.each_block([&](Size first, int keys) {
     float *const weights = s.scores, *const d_scores = s.d_scores;

@@ -20,20 +20,24 @@ std::vector<float> pack(const float* weight, const Geometry& g, Size blocks) {
   return packed;
 }
 
-// Notes the input pixel under each tap of an output pixel, `kPixels` apart. Padding reads `zeros`.
-void find_sources(const float* x, const float* zeros, const Geometry& g, Size pixel, const float** sources) {
-  Size corner[3];
-  for (int axis = 2; axis >= 0; --axis) {
-    corner[axis] = pixel % g.result[axis] * g.stride[axis] - g.before[axis];
-    pixel /= g.result[axis];
-  }
-  for (Size t = corner[0]; t < corner[0] + g.kernel[0]; ++t)
-    for (Size h = corner[1]; h < corner[1] + g.kernel[1]; ++h) {
-      const bool has_row = pixel < g.clips && t >= 0 && t < g.size[0] && h >= 0 && h < g.size[1];
-      const Size row = ((pixel * g.size[0] + t) * g.size[1] + h) * g.size[2];
-      for (Size w = corner[2]; w < corner[2] + g.kernel[2]; ++w, sources += kPixels)
-        *sources = has_row && w >= 0 && w < g.size[2] ? x + (row + w) * g.inputs : zeros;
+// Notes the input under each tap of `count` output pixels, as [group of kPixels, tap, pixel]. Padding reads `zeros`.
+void find_sources(const float* x, const float* zeros, const Geometry& g, Size first, Size count, const float** sources) {
+  const Size taps = g.taps();
+  for (Size done = 0, run; done < count; done += run) {  // a row at a time
+    Size corner[3], clip = first + done;
+    run = std::min(count - done, g.result[2] - clip % g.result[2]);
+    for (int axis = 2; axis >= 0; clip /= g.result[axis--])
+      corner[axis] = clip % g.result[axis] * g.stride[axis] - g.before[axis];
+    for (Size tap = 0; tap < taps; ++tap) {
+      const Size t = corner[0] + tap / g.kernel[2] / g.kernel[1], h = corner[1] + tap / g.kernel[2] % g.kernel[1];
+      const bool has_row = clip < g.clips && t >= 0 && t < g.size[0] && h >= 0 && h < g.size[1];
+      const Size row = ((clip * g.size[0] + t) * g.size[1] + h) * g.size[2];
+      Size w = corner[2] + tap % g.kernel[2];
+      for (size_t i = done; i < size_t(done + run); ++i, w += g.stride[2])
+        sources[(i / kPixels * taps + tap) * kPixels + i % kPixels] =
+            has_row && w >= 0 && w < g.size[2] ? x + (row + w) * g.inputs : zeros;
     }
+  }
 }
 
 }  // namespace
@@ -49,9 +53,8 @@ extern "C" void convolution_forward(const float* x, const float* weight, const f
     std::vector<const float*> sources(kTile * taps);
 #pragma omp for
     for (Size first = 0; first < pixels; first += kTile) {
-      const Size count = std::min(kTile, pixels - first), rounded = (count + kPixels - 1) / kPixels * kPixels;
-      for (Size i = 0; i < rounded; ++i)
-        find_sources(x, zeros.data(), g, first + i, &sources[i / kPixels * kPixels * taps + i % kPixels]);
+      const Size count = std::min(kTile, pixels - first);
+      find_sources(x, zeros.data(), g, first, rounded_up(count, kPixels), sources.data());
       for (Size block = 0; block < blocks; ++block) {
         const Size lanes = g.outputs - block * kLanes;
         const Vec start = load(bias + block * kLanes, lanes);
@@ -65,11 +68,9 @@ extern "C" void convolution_forward(const float* x, const float* weight, const f
 #pragma GCC unroll 8
               for (Size i = 0; i < kPixels; ++i) sums[i] += at(weights) * from[i][input];
           }
-          float results[kPixels][kLanes];
 #pragma GCC unroll 8
-          for (Size i = 0; i < kPixels; ++i) at(results[i]) = sums[i];
-          for (Size i = 0; i < std::min(kPixels, count - group); ++i)
-            std::copy_n(results[i], std::min<Size>(lanes, kLanes), y + (first + group + i) * g.outputs + block * kLanes);
+          for (Size i = 0; i < kPixels; ++i)
+            if (group + i < count) store(y + (first + group + i) * g.outputs + block * kLanes, sums[i], lanes);
         }
       }
     }

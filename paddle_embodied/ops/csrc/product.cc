@@ -53,10 +53,11 @@ void pack_right(Strided b, int depth, int columns, float* packed) {
       }
 }
 
-// As rows of kLeftRow.
-void pack_left(Strided a, int rows, int depth, float* packed) {
-  if (a.column != 1) return transpose(a.data, a.column, packed, kLeftRow, depth, rows);
-  for (int r = 0; r < rows; ++r) std::memcpy(packed + r * kLeftRow, a.at(r, 0), 4 * depth);
+// A strip whose rows are dense: the strip itself if they are already, or else its copy in `packed`.
+Strided by_rows(Strided a, int rows, int depth, float* packed) {
+  if (a.column == 1) return a;
+  transpose(a.data, a.column, packed, kLeftRow, depth, rows);
+  return {packed, kLeftRow, 1};
 }
 
 // What a tile's sums are added to: nothing, the bias in every row, or the earlier blocks' sums.
@@ -66,7 +67,7 @@ struct Start {
 };
 
 template <int Rows>
-[[gnu::noinline]] void tile(const float* a, const float* b, int depth, Start start, float* c, Size c_row, int columns,
+[[gnu::noinline]] void tile(const float* a, Size a_row, const float* b, int depth, Start start, float* c, Size c_row, int columns,
                             Fetcher& fetcher) {
   Sums<Rows, kMicroVectors> sums;
   sums.each([&](Vec& sum, int r, int lane) {
@@ -78,9 +79,9 @@ template <int Rows>
   for (; a + 4 <= end; a += 4, b += 4 * kPanel) {
     own.next();
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) sums.add(a + i, kLeftRow, b + i * kPanel);
+    for (int i = 0; i < 4; ++i) sums.add(a + i, a_row, b + i * kPanel);
   }
-  for (; a < end; ++a, b += kPanel) sums.add(a, kLeftRow, b);
+  for (; a < end; ++a, b += kPanel) sums.add(a, a_row, b);
   fetcher = own;
   if (columns >= kPanel) {
     if (start.data) sums.each([&](Vec& sum, int r, int lane) { sum += at(start.data + r * start.row + lane); });
@@ -111,7 +112,7 @@ void on_one_thread(Strided a, Strided b, const float* bias, float* c, Size c_row
       if (next_j < columns) next_right = {b.from(next_k, next_j), next_count, std::min(wide, columns - next_j)};
       for (Size first = 0; first < rows; first += kStrip) {
         const Size height = std::min<Size>(kStrip, rows - first), after = rows - first - height;
-        pack_left(a.from(first, k), height, count, left);
+        const Strided strip = by_rows(a.from(first, k), height, count, left);
         Fetcher next_left = after ? Fetcher(a.from(first + height, k), std::min<Size>(kStrip, after), count)
                                   : Fetcher(a.from(0, next_k), std::min<Size>(kStrip, rows), next_count);
         for (Size r = 0; r < height; r += kMicroRows)
@@ -119,7 +120,7 @@ void on_one_thread(Strided a, Strided b, const float* bias, float* c, Size c_row
             float* target = c + (first + r) * c_row + j + lane;
             const Start start = k ? Start{target, c_row} : Start{bias ? bias + j + lane : nullptr, 0};
             Fetcher& fetcher = next_left.runs > 0 || after > 2 * kStrip ? next_left : next_right;
-            tiles[std::min<Size>(kMicroRows, height - r)](left + r * kLeftRow, right + lane * count, count, start, target,
+            tiles[std::min<Size>(kMicroRows, height - r)](strip.at(r, 0), strip.row, right + lane * count, count, start, target,
                                                           c_row, width - lane, fetcher);
           }
       }

@@ -27,6 +27,28 @@ void sum_by_group(float* table, Size table_rows, const int32_t* groups, Size row
   }
 }
 
+struct NormedRow {
+  const float *x, *d_y;
+  float mean, inverse;
+  Size width;
+};
+
+inline void input_gradient(NormedRow row, const float* gain, float base, bool centred, float* __restrict d_x) {
+  const auto upstream = [=](auto read) { return read(row.d_y) * (base + read(gain)); };
+  const auto aligned = [=](auto read) { return upstream(read) * (read(row.x) - row.mean); };
+  const float level = centred ? sum_along(row.width, upstream) / row.width : 0;
+  const float slope = sum_along(row.width, aligned) * row.inverse / row.width * row.inverse;
+  for (Size i = 0; i < row.width; ++i)
+    d_x[i] = (row.d_y[i] * (base + gain[i]) - level - (row.x[i] - row.mean) * slope) * row.inverse;
+}
+
+inline void add_table_gradients(NormedRow row, float* __restrict d_scale, float* __restrict d_shift) {
+  if (d_scale)
+    for (Size i = 0; i < row.width; ++i) d_scale[i] += row.d_y[i] * ((row.x[i] - row.mean) * row.inverse);
+  if (d_shift)
+    for (Size i = 0; i < row.width; ++i) d_shift[i] += row.d_y[i];
+}
+
 }  // namespace
 
 extern "C" Size valid_groups(const int32_t* groups, Size rows, Size table_rows) {
@@ -63,14 +85,8 @@ extern "C" void norm_forward(const float* x, const float* scale, const float* sh
 #pragma omp parallel for if (rows * width > kWorthThreads)
   for (Size row = 0; row < rows; ++row) {
     const float* in = x + row * width;
-    float mean = 0, squares = 0;
-    if (centred) {
-#pragma omp simd reduction(+ : mean)
-      for (Size i = 0; i < width; ++i) mean += in[i];
-      mean /= width;
-    }
-#pragma omp simd reduction(+ : squares)
-    for (Size i = 0; i < width; ++i) squares += (in[i] - mean) * (in[i] - mean);
+    const float mean = centred ? sum_along(width, [=](auto read) { return read(in); }) / width : 0;
+    const float squares = sum_along(width, [=](auto read) { return (read(in) - mean) * (read(in) - mean); });
     const float inverse = 1 / std::sqrt(squares / width + float(epsilon));
     moments[2 * row] = mean, moments[2 * row + 1] = inverse;
     const float* gain = scale ? scale + place(groups, row, width) : zeros.data();
@@ -83,24 +99,8 @@ extern "C" void norm_forward(const float* x, const float* scale, const float* sh
 extern "C" void norm_backward(const float* x, const float* scale, const int32_t* groups, const float* moments,
                               const float* d_y, float* d_x, float* d_scale, float* d_shift, Size rows, Size width,
                               Size table_rows, Size centred, double offset) {
-  const auto normalised = [=](Size row, Size i) { return (x[row * width + i] - moments[2 * row]) * moments[2 * row + 1]; };
-  const auto upstream = [=](Size row, Size i) { return d_y[row * width + i]; };
   const std::vector<float> zeros(width);
   const float base = offset;
-  const auto input_gradient = [&](Size row) {
-    const float* gain = scale ? scale + place(groups, row, width) : zeros.data();
-    float total = 0, along = 0;
-#pragma omp simd reduction(+ : total, along)
-    for (Size i = 0; i < width; ++i) {
-      const float d = upstream(row, i) * (base + gain[i]);
-      total += d, along += d * normalised(row, i);
-    }
-    total = centred ? total / width : 0, along /= width;
-#pragma omp simd
-    for (Size i = 0; i < width; ++i)
-      d_x[row * width + i] =
-          (upstream(row, i) * (base + gain[i]) - total - normalised(row, i) * along) * moments[2 * row + 1];
-  };
   // Each thread sums its own rows while they are in cache. The threads' sums are then added in order.
   const Size cells = table_rows * width;
   for (float* table : {d_scale, d_shift})
@@ -110,12 +110,10 @@ extern "C" void norm_backward(const float* x, const float* scale, const int32_t*
     std::vector<float> scales(d_scale ? cells : 0), shifts(d_shift ? cells : 0);
 #pragma omp for schedule(static) nowait
     for (Size row = 0; row < rows; ++row) {
-      if (d_x) input_gradient(row);
-      const Size first = place(groups, row, width), scaled = d_scale ? width : 0, shifted = d_shift ? width : 0;
-#pragma omp simd
-      for (Size i = 0; i < scaled; ++i) scales[first + i] += upstream(row, i) * normalised(row, i);
-#pragma omp simd
-      for (Size i = 0; i < shifted; ++i) shifts[first + i] += upstream(row, i);
+      const Size first = place(groups, row, width);
+      const NormedRow normed{x + row * width, d_y + row * width, moments[2 * row], moments[2 * row + 1], width};
+      if (d_x) input_gradient(normed, scale ? scale + first : zeros.data(), base, centred, d_x + row * width);
+      add_table_gradients(normed, d_scale ? &scales[first] : nullptr, d_shift ? &shifts[first] : nullptr);
     }
 #pragma omp for ordered schedule(static, 1)
     for (int thread = 0; thread < omp_get_num_threads(); ++thread) {

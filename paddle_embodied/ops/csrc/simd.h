@@ -64,6 +64,22 @@ inline float sum_of_lanes(Vec v) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// The sum of term(read) along a row, where read(array) gives the next lanes of an array, or its next element.
+// A compiler's own reduction keeps one sum, and waits for each addition.
+template <class Term>
+[[gnu::always_inline]] inline float sum_along(Size count, Term term) {
+  Vec sums[4] = {};
+  Size i = 0;
+  const auto lanes = [&](const float* array) { return at(array + i); };
+  while (i + 4 * kLanes <= count)
+#pragma GCC unroll 4
+    for (int part = 0; part < 4; ++part, i += kLanes) sums[part] += term(lanes);
+  for (; i + kLanes <= count; i += kLanes) sums[0] += term(lanes);
+  float total = sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; i < count; ++i) total += term([&](const float* array) { return array[i]; });
+  return total;
+}
+
 inline Size rounded_up(Size count, Size multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 // Aligned floats that start as zeros.
