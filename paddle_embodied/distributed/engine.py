@@ -21,7 +21,7 @@ from paddle_embodied.distributed.partition import find_units, plan_buckets
 from paddle_embodied.distributed.stages import Layout, ShardingStage0
 from paddle_embodied.distributed.world import world
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.linear import GRADIENT_ROOM
+from paddle_embodied.ops.native import GRADIENT_ROOM
 
 
 class Engine:

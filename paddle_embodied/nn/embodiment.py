@@ -24,7 +24,7 @@ class CategoryLinear(nn.Layer):
 
     def forward(self, x: Tensor, slots: Slots) -> Tensor:
         used = _used(slots, self.W.shape[0])
-        return _linear_by_slot(x, paddle.gather(self.W, used), paddle.gather(self.b, used), slots)
+        return _linear_by_slot(x, ops.table_rows(self.W, used), ops.table_rows(self.b, used), slots)
 
 
 class CategoryMLP(nn.Layer):
@@ -63,14 +63,14 @@ class DomainLinear(nn.Layer):
         self.bias = Embedding(slots, outputs, 0.0)
 
     def forward(self, x: Tensor, slots: Slots) -> Tensor:
-        used = _used(slots, self.slots)
+        used = constant(_used(slots, self.slots))
         return _linear_by_slot(x, self.fc(used).reshape([-1, *self.sizes]), self.bias(used), slots)
 
 
-def _used(slots: Slots, available: int) -> Tensor:
+def _used(slots: Slots, available: int) -> np.ndarray:
     if slots.used[-1] >= available:
         raise ValueError(f"Slot {slots.used[-1]} is asked of a layer that has {available}.")
-    return constant(slots.used)
+    return slots.used
 
 
 def _linear_by_slot(x: Tensor, weights: Tensor, biases: Tensor, slots: Slots) -> Tensor:

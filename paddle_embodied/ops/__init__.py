@@ -9,7 +9,7 @@ from paddle_embodied.ops.dropout import dropout
 from paddle_embodied.ops.linear import linear
 from paddle_embodied.ops.native import plain_forms
 from paddle_embodied.ops.norm import gated_residual, layer_norm, rms_norm
-from paddle_embodied.ops.rearranging import part, permuted
+from paddle_embodied.ops.rearranging import part, permuted, table_rows
 from paddle_embodied.ops.rotary import rotary
 
 __all__ = [
@@ -24,4 +24,5 @@ __all__ = [
     "plain_forms",
     "rms_norm",
     "rotary",
+    "table_rows",
 ]

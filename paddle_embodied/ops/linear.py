@@ -8,9 +8,6 @@ from paddle import Tensor
 
 from paddle_embodied.ops import native
 
-# A parameter may have a function of this name. Given the parameter, it returns dense memory for its gradient, or None.
-GRADIENT_ROOM = "gradient_room"
-
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., in] times weight [in, out], plus bias [out]."""
@@ -28,7 +25,7 @@ class _Linear(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, weight, bias)
         ctx.sizes = (math.prod(x.shape) // weight.shape[0], *weight.shape)
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else [x]))  # a frozen layer keeps no activation
-        ctx.parameter = weight if hasattr(weight, GRADIENT_ROOM) else None
+        ctx.lender = native.lender(weight)
         y = native.empty([*x.shape[:-1], weight.shape[1]], x)
         native.call("linear_forward", native.matrix_product(), x, weight, bias, y, *ctx.sizes)
         return y
@@ -36,9 +33,6 @@ class _Linear(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         weight, x = (*ctx.saved_tensor(), None)[:2]
-        room = native.gradient_room(ctx, d_y)
-        if ctx.parameter is not None and room[1] is not None:
-            offered = getattr(ctx.parameter, GRADIENT_ROOM)(ctx.parameter)
-            room[1] = room[1] if offered is None else native.labelled(offered, d_y)
+        room = native.gradient_room(ctx, d_y, (None, ctx.lender, None))
         native.call("linear_backward", native.matrix_product(), x, weight, d_y, *room, *ctx.sizes)
         return native.gradients(ctx, *room)

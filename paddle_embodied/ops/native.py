@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,9 @@ from paddle_embodied.ops.build import BuildError, build_kernels, supported_instr
 from paddle_embodied.ops.machine import tune_matrix_library
 
 tune_matrix_library()
+# A parameter may have a function of this name. Given the parameter, it returns dense memory for its gradient, or None.
+GRADIENT_ROOM = "gradient_room"
+_FLOAT32 = (paddle.float32,)  # `in` first tries identity, which is several times faster than Paddle's `==`
 _plain = contextvars.ContextVar("plain", default=False)
 _skipping = contextvars.ContextVar("skipping", default=False)
 
@@ -81,10 +85,10 @@ def handles(x: Tensor, *others: Tensor | None) -> bool:
     """Whether the kernels can take these tensors."""
     return (
         not _plain.get()
-        and x.dtype == paddle.float32
+        and x.dtype in _FLOAT32
         and x.place.is_cpu_place()
         and 0 not in x.shape
-        and not [other for other in others if other is not None and other.dtype != paddle.float32]
+        and not [other for other in others if other is not None and other.dtype not in _FLOAT32]
         and (_skipping.get() or library() is not None)
     )
 
@@ -128,9 +132,22 @@ def note_inputs(ctx: Any, *inputs: Tensor | None) -> None:
     ctx.inputs = [None if item is None else (item.shape, not item.stop_gradient) for item in inputs]
 
 
-def gradient_room(ctx: Any, like: Tensor) -> list[Tensor | None]:
-    """An empty gradient for each noted input that wants one."""
-    return [empty(item[0], like) if item and item[1] else None for item in ctx.inputs]
+def lender(weight: Tensor) -> Tensor | None:
+    """The weight, if its gradient may be written straight into the optimizer's buffer."""
+    return weight if hasattr(weight, GRADIENT_ROOM) else None
+
+
+def gradient_room(ctx: Any, like: Tensor, lenders: Sequence[Tensor | None] = ()) -> list[Tensor | None]:
+    """An empty gradient for each noted input that wants one: its lender's memory, if that has some to lend."""
+    room: list[Tensor | None] = []
+    for item, weight in itertools.zip_longest(ctx.inputs, lenders):
+        if not item or not item[1]:
+            room.append(None)
+        elif weight is not None and (offered := getattr(weight, GRADIENT_ROOM)(weight)) is not None:
+            room.append(labelled(offered, like))
+        else:
+            room.append(empty(item[0], like))
+    return room
 
 
 def gradients(ctx: Any, *values: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,6 @@
 """Transposes and slices. Paddle's own give strided views, which its CPU build copies one element at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import native
+from paddle_embodied.ops.arrays import constant
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -29,6 +31,15 @@ def part(x: Tensor, start: int, end: int | None = None, axis: int = 0) -> Tensor
     return x if len(sections) == 1 else paddle.split(x, sections, axis)[int(start > 0)]
 
 
+def table_rows(table: Tensor, rows: np.ndarray) -> Tensor:
+    """`table[rows]`, for a few rows of a large parameter, whose mostly zero gradient is then written only once."""
+    if not len(rows) or rows[0] < 0 or rows[-1] >= table.shape[0] or (np.diff(rows) <= 0).any():
+        raise ValueError(f"{rows.tolist()} are not rising rows of a table that has {table.shape[0]}.")
+    if native.handles(table):
+        return _TableRows.apply(table, rows.astype(np.int64))
+    return paddle.gather(table, constant(rows))
+
+
 def _copy(x: Tensor, order: list[int]) -> Tensor:
     shape = np.array(x.shape, np.int64)
     strides = np.append(np.cumprod(shape[:0:-1])[::-1], 1).astype(np.int64)
@@ -46,3 +57,20 @@ class _Permutation(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Tensor:
         return _copy(d_y, np.argsort(ctx.order).tolist())
+
+
+class _TableRows(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: np.ndarray) -> Tensor:
+        native.note_inputs(ctx, table)
+        count, *shape = table.shape
+        ctx.lender, ctx.rows, ctx.count = native.lender(table), (rows, len(rows), math.prod(shape)), count
+        picked = native.empty([len(rows), *shape], table)
+        native.call("pick_rows", table, picked, *ctx.rows)
+        return picked
+
+    @staticmethod
+    def backward(ctx: Any, d_picked: Tensor) -> Any:
+        (d_table,) = native.gradient_room(ctx, d_picked, [ctx.lender])
+        native.call("spread_rows", d_picked, d_table, *ctx.rows, ctx.count)
+        return d_table

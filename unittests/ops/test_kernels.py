@@ -125,6 +125,17 @@ def test_part(start, end):
     assert_close(ops.part(paddle.to_tensor(x), start, end, axis=1), x[:, start:end], 0)
 
 
+@pytest.mark.parametrize("rows", [[2], [0, 3, 4]])
+def test_table_rows(rows):
+    both_forms_agree(lambda table: ops.table_rows(table, np.array(rows)), normal("table", 5, 90, 81))
+
+
+@pytest.mark.parametrize("rows", [[], [-1], [5], [2, 2], [3, 1]])
+def test_rows_that_a_table_cannot_give_are_refused(rows):
+    with pytest.raises(ValueError, match="not rising rows"):
+        ops.table_rows(paddle.ones([5, 2]), np.array(rows))
+
+
 def test_dropout_keeps_its_share_and_follows_the_seed():
     x = paddle.to_tensor(np.ones((300, 333), np.float32), stop_gradient=False)
     paddle.seed(1)

@@ -69,6 +69,20 @@ extern "C" void gather_strided(const float* x, float* y, const Size* shape, cons
   }
 }
 
+extern "C" void pick_rows(const float* table, float* picked, const Size* rows, Size count, Size width) {
+  for (Size i = 0; i < count; ++i) std::copy_n(table + rows[i] * width, width, picked + i * width);
+}
+
+// The way back. `rows` rise, and all others become zero.
+extern "C" void spread_rows(const float* picked, float* table, const Size* rows, Size count, Size width, Size table_rows) {
+#pragma omp parallel for if (table_rows * width > kWorthThreads)
+  for (Size row = 0; row < table_rows; ++row) {
+    const Size i = std::lower_bound(rows, rows + count, row) - rows;
+    if (i < count && rows[i] == row) std::copy_n(picked + i * width, width, table + row * width);
+    else std::fill_n(table + row * width, width, 0.f);
+  }
+}
+
 // `rate` and `epsilon` come with the bias corrections folded in.
 extern "C" void adam(float* weight, const float* gradient, float* first, float* second, Size count, double gradient_scale,
                      double l2, double keep, double beta1, double beta2, double rate, double epsilon) {
@@ -86,14 +100,18 @@ extern "C" void adam(float* weight, const float* gradient, float* first, float* 
 
 extern "C" void sum_of_squares(const float* x, double* total, Size count) {
   constexpr Size kChunk = 1 << 14;  // fixed, so the result does not depend on the number of threads
+  constexpr Size kParts = 32;       // sums that do not wait for one another
   std::vector<double> sums((count + kChunk - 1) / kChunk);
 #pragma omp parallel for if (count > kWorthThreads)
   for (size_t chunk = 0; chunk < sums.size(); ++chunk) {
     const Size end = std::min<Size>(count, (chunk + 1) * kChunk);
-    double sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (Size i = chunk * kChunk; i < end; ++i) sum += double(x[i]) * x[i];
-    sums[chunk] = sum;
+    double parts[kParts] = {};
+    Size i = chunk * kChunk;
+    for (; i + kParts <= end; i += kParts)
+#pragma omp simd
+      for (Size part = 0; part < kParts; ++part) parts[part] += double(x[i + part]) * x[i + part];
+    for (; i < end; ++i) parts[0] += double(x[i]) * x[i];
+    for (const double part : parts) sums[chunk] += part;
   }
   *total = 0;
   for (const double sum : sums) *total += sum;
