@@ -1,6 +1,6 @@
 """Times each family's `_bench` size against its baseline, and prints the table of docs/performance.md.
 
-    python tools/benchmarks/families.py [FAMILY ...] [--threads 1 2] [--rounds 5] [--no-compiled]
+    python tools/benchmarks/families.py [FAMILY ...] [--threads 1 2] [--rounds 7] [--no-compiled]
 
 Each side is a process, and the sides take turns. It needs an idle machine. The first run builds the reference
 environment, and `torch.compile` takes minutes for each family and thread count.
@@ -81,7 +81,8 @@ def compare(family: str, threads: int, rounds: int, compiled: bool) -> dict[str,
         requests = {name: (side, "step") for name, side in ({"ours": ours} | others).items()}
         steps = in_turns(requests | ({"cached": (ours, "cached step")} if job["has_encoders"] else {}), rounds)
         memory = [ours.ask("peak")["mb"], min(side.ask("peak")["mb"] for side in others.values())]
-        rate = max(side.ask("matrix rate")["flops"] for side in (ours, others["eager"]))
+        # A busy host only lowers a reading, and a low one would flatter our share.
+        rate = max(side.ask("matrix rate")["flops"] for _ in range(4) for side in (ours, others["eager"]))
         inference = in_turns({"ours": (ours, "inference"), "eager": (others["eager"], "inference")}, min(rounds, 2))
     best, at_full_rate = min(steps[mode] for mode in others), job["flops"] / rate
     return {
@@ -102,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"Of {', '.join(FAMILIES)}. Unset: all.")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=5, help="Timed steps, after one to warm up.")
+    parser.add_argument("--rounds", type=int, default=7, help="Timed steps, after one to warm up.")
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     if strangers := set(arguments.families) - set(FAMILIES):
