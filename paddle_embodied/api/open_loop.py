@@ -6,12 +6,35 @@ from pathlib import Path
 
 from paddle_embodied.api.datasets import absolute
 from paddle_embodied.api.policies import load_policy, open_saved
-from paddle_embodied.core.errors import require
+from paddle_embodied.core.config import RunConfig
+from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.mixture import held_out_episodes, open_datasets
-from paddle_embodied.evaluation.open_loop import evaluate_open_loop
+from paddle_embodied.evaluation.open_loop import Trial, evaluate_open_loop
 from paddle_embodied.evaluation.rollout import Pilot, Protocol
 
 DEFAULT_EPISODES = 5
+
+
+def _datasets(config: RunConfig, path: str | None) -> tuple[list[Dataset], bool]:
+    """The run's own, or only the one at `path`; and whether the run knew them."""
+    data, training = config.data, config.training
+    is_own = not path or absolute(path) in (training.dataset_path, *(entry.path for entry in data.mixture))
+    if not is_own:
+        data = dataclasses.replace(data, mixture=(), episodes=None, exclude_episodes=())
+        training = dataclasses.replace(training, dataset_path=path, dataset_format="auto")
+    elif path:
+        data = dataclasses.replace(data, mixture=tuple(item for item in data.mixture if item.path == absolute(path)))
+    return [dataset for dataset, _ in open_datasets(data, training)], is_own
+
+
+def _choose(dataset: Dataset, held_out_count: int | None, asked: Sequence[int]) -> tuple[Sequence[int], str]:
+    """The episodes, and what kind they are. The count is None for data that the run never saw."""
+    held_out = held_out_episodes(dataset, held_out_count or 0)
+    chosen = asked or held_out or dataset.episode_ids[:DEFAULT_EPISODES]
+    if held_out_count is None:
+        return chosen, "episodes"
+    return chosen, "held-out episodes" if set(chosen) <= set(held_out) else "training episodes"
 
 
 def open_loop(
@@ -22,23 +45,29 @@ def open_loop(
         f"{folder} holds a closed-loop evaluation. Choose another --output-dir.",
     )
     config = open_saved(source).config
-    data, training = config.data, config.training
-    is_other_data = dataset_path and absolute(dataset_path) != training.dataset_path
-    if is_other_data:
-        data = dataclasses.replace(data, mixture=(), episodes=None, exclude_episodes=())
-        training = dataclasses.replace(
-            training, dataset_path=dataset_path, dataset_format="auto", validation_episodes=0
+    datasets, is_own = _datasets(config, dataset_path)
+    for dataset in datasets:
+        dataset.require_actions()
+        require(
+            not folder.resolve().is_relative_to(dataset.path), "--output-dir is inside the dataset. Choose another."
         )
-    datasets = [dataset for dataset, _ in open_datasets(data, training)]
-    dataset = next((item for item in datasets if item.embodiment == protocol.embodiment), datasets[0])
-    dataset.require_actions()
-    require(not folder.resolve().is_relative_to(dataset.path), "--output-dir is inside the dataset. Choose another.")
-    held_out = held_out_episodes(dataset, training.validation_episodes)
-    chosen = episodes or held_out or dataset.episode_ids[:DEFAULT_EPISODES]
-    is_unseen = set(chosen) <= set(held_out)
-    note = "episodes" if is_other_data else "held-out episodes" if is_unseen else "training episodes"
-    note += f" of {dataset.path.name}"
-    policy = load_policy(source)
-    if len(policy.family.robots) > 1:
-        protocol = dataclasses.replace(protocol, embodiment=protocol.embodiment or dataset.embodiment)
-    return evaluate_open_loop(Pilot(policy, protocol), dataset, chosen, folder, note)
+    if is_own and protocol.embodiment:
+        known = dict.fromkeys(dataset.embodiment for dataset in datasets)
+        if protocol.embodiment not in known:
+            raise unknown("embodiment", protocol.embodiment, known)
+        datasets = [dataset for dataset in datasets if dataset.embodiment == protocol.embodiment]
+    require(
+        len(datasets) == 1 or not episodes,
+        "--episode-ids are those of one dataset. Pick it from the mixture with --dataset-path or --embodiment.",
+    )
+    policy, trials = load_policy(source), []
+    for dataset in datasets:
+        own = protocol
+        if len(policy.family.robots) > 1:
+            own = dataclasses.replace(own, embodiment=own.embodiment or dataset.embodiment)
+        if is_own and not own.cameras:  # as in training, a camera that this dataset lacks is absent
+            own = dataclasses.replace(own, cameras={camera: camera for camera in dataset.cameras})
+        chosen, kind = _choose(dataset, config.training.validation_episodes if is_own else None, episodes)
+        name = dataset.path.name + f" ({dataset.embodiment})" * (len(datasets) > 1)
+        trials.append(Trial(Pilot(policy, own), dataset, chosen, name, kind))
+    return evaluate_open_loop(trials, folder)

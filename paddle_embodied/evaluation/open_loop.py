@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -12,7 +12,15 @@ from paddle_embodied.core.pages import plot, write_csv, write_page
 from paddle_embodied.evaluation.benchmark import Observation
 from paddle_embodied.evaluation.rollout import Pilot
 
-MAX_PLOTTED_EPISODES = 8
+MAX_PLOTTED_EPISODES = 8  # of each dataset
+
+
+class Trial(NamedTuple):
+    pilot: Pilot
+    dataset: Any
+    episodes: Sequence[int]
+    name: str  # of the dataset
+    kind: str  # of the episodes, such as "held-out episodes"
 
 
 def predict_episode(pilot: Pilot, episode: Any, cameras: Sequence[str]) -> np.ndarray:
@@ -31,31 +39,44 @@ def predict_episode(pilot: Pilot, episode: Any, cameras: Sequence[str]) -> np.nd
     return np.concatenate(chunks)[: len(episode)]
 
 
-def evaluate_open_loop(pilot: Pilot, dataset: Any, episodes: Sequence[int], folder: Path, note: str) -> list[str]:
-    """Writes results.jsonl, summary.csv and report.html, and returns the headline."""
+def _score(trial: Trial) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """A row for each episode, and the report's sections."""
     rows: list[dict[str, Any]] = []
     sections: list[dict[str, Any]] = []
-    for id in tqdm(episodes, unit="episode", disable=None):
-        episode = dataset.episode(id)
-        predicted, recorded = predict_episode(pilot, episode, dataset.cameras), episode.actions
+    for id in tqdm(trial.episodes, unit="episode", disable=None):
+        episode = trial.dataset.episode(id)
+        predicted, recorded = predict_episode(trial.pilot, episode, trial.dataset.cameras), episode.actions
         errors = {
             "mean_absolute_error": np.abs(predicted - recorded).mean(),
             "mean_squared_error": np.square(predicted - recorded).mean(),
             "error_of_a_constant": np.abs(recorded - np.median(recorded, axis=0)).mean(),
         }
         rows.append(
-            {"episode": id, "task": episode.instruction, "steps": len(episode)}
+            {"dataset": trial.name, "episode": id, "task": episode.instruction, "steps": len(episode)}
             | {k: float(f"{v:.5g}") for k, v in errors.items()}
         )
         if len(sections) < MAX_PLOTTED_EPISODES:
             charts = [plot(f"action {dim}", recorded[:, dim], predicted[:, dim]) for dim in range(recorded.shape[1])]
-            sections.append({"heading": f"Episode {id}: {episode.instruction}", "plots": charts})
+            sections.append({"heading": f"{trial.name}, episode {id}: {episode.instruction}", "plots": charts})
+    return rows, sections
+
+
+def _headline(trial: Trial, rows: Sequence[dict[str, Any]]) -> str:
     error, baseline = (np.mean([row[key] for row in rows]) for key in ("mean_absolute_error", "error_of_a_constant"))
-    headline = [
-        f"Mean absolute error: {error:.4g} on {len(rows)} {note}; the best constant action gives {baseline:.4g}"
-    ]
+    where = f"{len(rows)} {trial.kind} of {trial.name}"
+    return f"Mean absolute error: {error:.4g} on {where}; the best constant action gives {baseline:.4g}"
+
+
+def evaluate_open_loop(trials: Sequence[Trial], folder: Path) -> list[str]:
+    """Writes results.jsonl, summary.csv and report.html. Each dataset has its own headline, as units may differ."""
+    rows, sections, headlines = [], [], []
+    for trial in trials:
+        scored, plotted = _score(trial)
+        rows += scored
+        sections += plotted
+        headlines.append(_headline(trial, scored))
     write_csv(folder / "summary.csv", rows)
     (folder / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    overview = {"lines": [*headline, "Solid lines are recorded, and dashed ones predicted."], "table": rows}
+    overview = {"lines": [*headlines, "Solid lines are recorded, and dashed ones predicted."], "table": rows}
     write_page(folder / "report.html", "Open-loop evaluation", [overview, *sections])
-    return headline
+    return headlines

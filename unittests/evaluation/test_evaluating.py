@@ -16,6 +16,7 @@ from paddle_embodied.evaluation.benchmarks.metaworld import INSTRUCTIONS
 from paddle_embodied.evaluation.demonstrations import impossible_instructions, refuse
 from paddle_embodied.evaluation.report import wilson
 from paddle_embodied.serving.server import PolicyServer
+from unittests.datasets import write_v3
 from unittests.launching import ROOT
 
 TOY = ["--benchmark", "toy", "--import", Path(__file__).with_name("toy_benchmark.py")]
@@ -73,6 +74,34 @@ def test_open_loop_uses_the_held_out_episodes(tiny_run, tmp_path, capsys):
     assert main(["eval", tiny_run, "--benchmark", "open-loop", "--output-dir", tmp_path]) == 0
     assert "1 held-out episodes" in capsys.readouterr().out
     assert (tmp_path / "report.html").read_text().count("<polyline") == 2 * 7
+
+
+def test_open_loop_scores_each_dataset_of_a_mixture(tmp_path, capsys):
+    entries = {
+        "full": {"embodiment": "a"},
+        "one_eye": {"embodiment": "a", "cameras": ["front"]},
+        "other": {"embodiment": "b"},
+    }
+    for name, entry in entries.items():
+        write_v3(tmp_path / name, cameras=("front", "wrist"))
+        entry["path"] = str(tmp_path / name)
+    flags = {"output_dir": tmp_path / "run", "train_iters": 1, "validation_episodes": 1, "num_workers": 0}
+    train(load_config("pi05_tiny", f"data.mixture={json.dumps(list(entries.values()))}", **flags))
+    command = ["eval", tmp_path / "run", "--benchmark", "open-loop", "--output-dir", tmp_path / "eval"]
+
+    def errors(*more):
+        assert main([*command, *more]) == 0
+        found = list(map(json.loads, (tmp_path / "eval/results.jsonl").read_text().splitlines()))
+        assert capsys.readouterr().out.count("on 1 held-out episodes") == len(found)
+        return {row["dataset"]: row["mean_absolute_error"] for row in found}
+
+    every = errors()
+    assert list(every) == ["full (a)", "one_eye (a)", "other (b)"]
+    assert every["full (a)"] != every["one_eye (a)"]
+    assert errors("--embodiment", "b") == {"other": every["other (b)"]}
+    assert errors("--dataset-path", tmp_path / "one_eye") == {"one_eye": every["one_eye (a)"]}
+    assert main([*command, "--episode-ids", "0"]) == 1
+    assert "Pick it from the mixture" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["libero", "calvin", "simplerenv", "robotwin"])
