@@ -1,6 +1,7 @@
 """A newcomer's mistakes each get one short message."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -47,9 +48,13 @@ MISTAKES = {
     f"{AGAIN} --resume model.expert_mlp=64": "other values of model.expert_mlp",
     f"{DUMMY} data.frame_cache_gb=inf": "at most",
     f"{DUMMY} --dry-run --trainer-type mine": "Unknown trainer type",
+    f"{DUMMY} --dry-run --pretrained-checkpoint {{tmp}}/typo": "typo does not exist",
+    f"{DUMMY} --dry-run --pretrained-checkpoint {{run}} model.expert_mlp=64": "of another shape",
+    f"{DUMMY.replace('pi05', 'xvla')} --dry-run --pretrained-checkpoint {{run}}": "is a pi05 model",
     f"{DUMMY} --cuda-graphs --sharding-stage 3": "use stage 2",
     f"{DUMMY.replace('pi05', 'vlm')} --dataset-path {{tmp}}/rows.jsonl": "makes its own rows",
     "eval {run} --benchmark open-loop --output-dir {tmp}/out --server-python python": "no use for server_python",
+    "eval {run} --benchmark open-loop --output-dir {tmp}/out --embodiment dumy": "Did you mean 'dummy'",
     "export {tmp}/data --out {tmp}/out": "holds no checkpoint",
     "export {run} --out {tmp}/data": "already exists",
     "export {run}": "--out",
@@ -86,6 +91,24 @@ def test_loongforges_strategies_are_stages(flags, stage, tmp_path, capsys):
 def test_a_flag_that_lacks_its_switch_is_warned_of(tmp_path, capsys):
     assert main([*DUMMY.format(tmp=tmp_path).split(), "--dry-run", "--lora-r", "4", "--num-samples", "50"]) == 0
     assert capsys.readouterr().err == "Warning: Without --use-lora there is no use for --lora-r.\n"
+
+
+def test_the_dry_run_checks_local_weights_and_fetches_none(tiny_run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert main(["export", tiny_run, "--out", tmp_path / "theirs", "--layout", "upstream"]) == 0
+    for name, verdict in {
+        tiny_run: "fits",
+        tmp_path / "theirs/model.safetensors": "fits",
+        "a/b": "not checked",
+    }.items():
+        assert main(["train", "--model-name", "pi05_tiny", "--dry-run", "--pretrained-checkpoint", name]) == 0
+        assert verdict in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_busy_port_is_found_before_the_policy_is_opened(tmp_path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        assert main(["serve", tmp_path / "absent", "--port", str(other.getsockname()[1])]) == 1
+    assert "the port is in use" in capsys.readouterr().err
 
 
 def test_a_smaller_micro_batch_keeps_the_files_global_batch(tmp_path):

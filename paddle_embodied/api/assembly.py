@@ -116,9 +116,7 @@ class Run:
             shipped = self.data.family.shipped_statistics(path)
             self.data = dataclasses.replace(self.data, statistics={**self.data.statistics, **shipped})
             return policies.match_upstream(path, self.policy, self.data.family)
-        saved, model_type = policies.open_saved(path), self.config.model.model_type
-        theirs = saved.config.model.model_type
-        require(theirs == model_type, f"{path} is a {theirs} model, not {model_type}. Change --model-name or the path.")
+        saved = policies.open_earlier_run(path, self.config.model.model_type)
         is_same = saved.config.model.tokenizer == self.config.model.tokenizer
         self._open(saved.tokenizer if tokenizer is None and is_same else tokenizer, saved.description, False)
         earlier = saved.family().slot_settings()

@@ -4,15 +4,18 @@ import contextlib
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 
+from paddle_embodied.api import policies
 from paddle_embodied.api.assembly import trainable_policy
 from paddle_embodied.api.configs import family_class
 from paddle_embodied.api.rehearsing import Activations, longest_batch, rehearse
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.family import Batch, Family
+from paddle_embodied.core.files import is_hub_name
 from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import robots_of, split_parts
@@ -41,6 +44,18 @@ def _family_and_batch(config: RunConfig) -> tuple[Family, Batch | None]:
             )
             return family, longest_batch(family)
     raise UserError("These settings fit no common robot. Give the dry run your data with --dataset-path.")
+
+
+def _check_pretrained(name: str, policy: Any, family: Family) -> str:
+    """Pairs names and shapes as the run would."""
+    if is_hub_name(name):
+        return f"{name} is not downloaded by a dry run, so its weights are not checked."
+    path = policies.locate_pretrained(name)
+    if policies.is_ours(path):
+        matched = policies.open_earlier_run(path, family.config.model_type).match(policy, family, whole=False)
+    else:
+        matched = policies.match_upstream(path, policy, family)
+    return f"{name} fits, and gives {len(matched.found):,} of the model's {len(matched.shapes):,} tensors."
 
 
 def _encoder_bytes(family: Family, config: RunConfig) -> int:
@@ -90,6 +105,7 @@ def dry_run(config: RunConfig, ranks: int) -> list[str]:
     TRAINERS[config.training.trainer_type]  # an unknown one is an error here too
     training, (family, batch) = config.training, _family_and_batch(config)
     policy = trainable_policy(family, training)
+    start = [_check_pretrained(name, policy, family)] if (name := training.pretrained_checkpoint) else []
     parameters, stage = dict(policy.named_parameters()), sharding_stage(policy, training, None)
     units, shards = find_units(policy, stage.units), training.hsdp_shard_size or ranks
     require(ranks % shards == 0, f"--hsdp-shard-size {shards} must divide the {ranks} ranks. Give --nproc.")
@@ -112,6 +128,7 @@ def dry_run(config: RunConfig, ranks: int) -> list[str]:
         *lines,
         f"On {ranks} rank{'s' * (ranks > 1)}, in {training.dtype}. State is weights, gradients and moments.",
         f"Activations are {counted}. Python and Paddle take about 0.5 GB more.",
+        *start,
     ]
 
 

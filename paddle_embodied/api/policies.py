@@ -87,6 +87,14 @@ def open_saved(source: PathLike) -> Saved:
     )
 
 
+def open_earlier_run(path: Path, model_type: str) -> Saved:
+    """One of ours as the start of training."""
+    saved = open_saved(path)
+    theirs = saved.config.model.model_type
+    require(theirs == model_type, f"{path} is a {theirs} model, not {model_type}. Change --model-name or the path.")
+    return saved
+
+
 def build_lazily(family: Family) -> Any:
     """The policy with no memory behind its parameters."""
     import paddle

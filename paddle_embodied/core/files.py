@@ -110,12 +110,17 @@ def cache_root() -> Path:
     return Path(os.environ.get("PADDLE_EMBODIED_CACHE") or default).expanduser()
 
 
+def is_hub_name(name: str | os.PathLike[str]) -> bool:
+    """Whether it reads as a Hugging Face `owner/name`, and there is no local folder `owner`."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name))) and not Path(name).parent.exists()
+
+
 def locate(name: str | os.PathLike[str], what: str, patterns: Sequence[str] | None = None, repo: str = "model") -> Path:
     """A local path, or else the download of a Hugging Face `owner/name`."""
     path = Path(name).expanduser()
     if path.exists():
         return path.resolve()
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.exists():
+    if not is_hub_name(name):
         raise UserError(f"The {what} {path} does not exist. Check the path.")
     from huggingface_hub import snapshot_download
 

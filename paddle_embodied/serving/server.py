@@ -35,6 +35,16 @@ class Runner(Protocol):
     def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]: ...
 
 
+def listen(host: str, port: int) -> socket.socket:
+    require(0 <= port < 65_536, f"--port must be from 0 to 65535, not {port}.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        mend = "Choose another --port." if error.errno in (errno.EADDRINUSE, errno.EACCES) else "Check --host."
+        reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise UserError(f"Cannot listen on {host}:{port}: {reason}. {mend}") from None
+
+
 class PolicyServer:
     def __init__(
         self,
@@ -48,13 +58,7 @@ class PolicyServer:
         self.runner, self.api_key, self.translate = runner, api_key, translate
         self._seats = threading.BoundedSemaphore(MAX_CLIENTS)
         self._model_thread = concurrent.futures.ThreadPoolExecutor(1, "policy")  # one inference at a time
-        require(0 <= port < 65_536, f"--port must be from 0 to 65535, not {port}.")
-        try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except OSError as error:
-            mend = "Choose another --port." if error.errno in (errno.EADDRINUSE, errno.EACCES) else "Check --host."
-            reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
-            raise UserError(f"Cannot listen on {host}:{port}: {reason}. {mend}") from None
+        listener = listen(host, port)
         self.url = f"ws://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         quiet = logging.getLogger(f"{__name__}.sockets")
         quiet.setLevel(logging.CRITICAL)  # or each stray connection prints a traceback

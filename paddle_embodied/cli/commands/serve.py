@@ -29,8 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
     from paddle_embodied import api
     from paddle_embodied.ops.machine import tune_allocator
     from paddle_embodied.serving.keys import load_key_map
-    from paddle_embodied.serving.server import PolicyServer
+    from paddle_embodied.serving.server import PolicyServer, listen
 
+    # Tried before the slow load, but not held: until then a client must be refused, not left waiting.
+    listen(arguments.host, arguments.port).close()
     tune_allocator()
     settings.apply_imports(arguments)
     logger, runner = logging.getLogger(__name__), api.load_policy(arguments.source, arguments.seed)
