@@ -27,11 +27,12 @@ def supported_instruction_sets() -> list[str]:
 
 def build_kernels(instruction_set: str) -> Path:
     flags = [*_FLAGS, "-ffp-contract=fast", *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
-    key = digest(flags, platform.machine(), platform.libc_ver(), [p.read_bytes() for p in sorted(_SOURCES.iterdir())])
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
+    key = digest(compiler, flags, platform.machine(), platform.libc_ver(), sources)
     library = cache_root() / "kernels" / f"{instruction_set}-{key}.so"
     if library.exists():
         return library
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):

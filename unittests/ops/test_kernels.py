@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -12,7 +13,7 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import optimizer
 from paddle_embodied.ops.activation import ACTIVATIONS
-from paddle_embodied.ops.build import supported_instruction_sets
+from paddle_embodied.ops.build import build_kernels, supported_instruction_sets
 from paddle_embodied.ops.convolution import convolution
 from unittests.named_values import normal
 from unittests.parity import assert_close
@@ -174,10 +175,24 @@ def test_shapes_that_would_overrun_memory_are_refused():
         ops.attention(x, x, x, Ranges([(0, 4, 0, 3), (1, 2, 2, 4)]))
 
 
-@pytest.mark.parametrize("instruction_set", supported_instruction_sets()[1:])
-def test_slower_instruction_sets_on_two_threads(instruction_set):
+OTHER_BUILDS = {
+    **{name: (name, "c++") for name in supported_instruction_sets()[1:]},
+    "as wide as avx512": ("baseline", "c++ -DWIDEST_LANES"),
+    "clang": (supported_instruction_sets()[0], "clang++"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_BUILDS)
+def test_other_builds_on_two_threads(name, monkeypatch):
+    instruction_set, compiler = OTHER_BUILDS[name]
+    probe = f"{compiler} -fopenmp -fsyntax-only -include omp.h -x c++ /dev/null"
+    if subprocess.run(probe, shell=True, capture_output=True, timeout=60).returncode:
+        pytest.skip(f"no {compiler} with OpenMP")
+    monkeypatch.setenv("CXX", compiler)
+    build_kernels(instruction_set)  # below, a failed build would mean plain forms, and a pass
     environment = {**os.environ, "PADDLE_EMBODIED_KERNELS": instruction_set, "OMP_NUM_THREADS": "2"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not instruction_sets and not compiler"]
+    files = [__file__, Path(__file__).with_name("test_grids.py")]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not other_builds and not compiler"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout
 

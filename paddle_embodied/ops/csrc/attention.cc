@@ -117,7 +117,7 @@ struct Tile {
         for (int j = 0; j < keys; ++j) {
           float* row = scratch.scores + j * kRow;
           if (problem.key_bias && problem.key_bias[first + j] != 0)
-            for (int i = 0; i < width; i += kLanes) at(row + i) += problem.key_bias[first + j];
+            for (int i = 0; i < width; i += kLanes) put(row + i, at(row + i) + problem.key_bias[first + j]);
           for (int i = 0; i < width && Size{token[i]} + run.reach < first + j; ++i) row[i] = -INFINITY;
         }
         for (int j = keys; j % kBunch; ++j) std::fill_n(scratch.scores + j * kRow, width, -INFINITY);
@@ -134,7 +134,7 @@ struct Tile {
 
 [[gnu::always_inline]] inline void put_down_from(float* cell, const Bunch& values) {
 #pragma GCC unroll 4
-  for (int key = 0; key < kBunch; ++key) at(cell + key * kRow) = values.at[key];
+  for (int key = 0; key < kBunch; ++key) put(cell + key * kRow, values.at[key]);
 }
 
 void forward_tile(const Tile& tile, float* out, float* log_sums) {
@@ -156,9 +156,9 @@ void forward_tile(const Tile& tile, float* out, float* log_sums) {
         put_down_from(cell, weights);
         sum += weights.at[0] + weights.at[1] + weights.at[2];
       }
-      for (Size d = 0, size = p.size; d < size; ++d) at(mixed + d * kRow + i) *= fade;
-      at(peaks + i) = peak;
-      at(sums + i) = sum;
+      for (Size d = 0, size = p.size; d < size; ++d) put(mixed + d * kRow + i, at(mixed + d * kRow + i) * fade);
+      put(peaks + i, peak);
+      put(sums + i, sum);
     }
     const Strided values{p.values(tile.key_head, first), 1, s.stride};
     small_product(values, scores, kRow, mixed, kRow, p.size, tile.width, keys, true);

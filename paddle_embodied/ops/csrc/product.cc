@@ -49,7 +49,7 @@ void pack_right(Strided b, int depth, int columns, float* packed) {
         float* target = packed + j * depth + i * kPanel;
         if (j == whole) std::copy_n(b.at(i, j), columns - whole, target);
         else
-          for (int lane = 0; lane < kPanel; lane += kLanes) at(target + lane) = at(b.at(i, j + lane));
+          for (int lane = 0; lane < kPanel; lane += kLanes) put(target + lane, at(b.at(i, j + lane)));
       }
 }
 
@@ -85,10 +85,10 @@ template <int Rows>
   fetcher = own;
   if (columns >= kPanel) {
     if (start.data) sums.each([&](Vec& sum, int r, int lane) { sum += at(start.data + r * start.row + lane); });
-    return sums.each([&](Vec& sum, int r, int lane) { at(c + r * c_row + lane) = sum; });
+    return sums.each([&](Vec& sum, int r, int lane) { put(c + r * c_row + lane, sum); });
   }
   float edge[Rows][kPanel];
-  sums.each([&](Vec& sum, int r, int lane) { at(edge[r] + lane) = sum; });
+  sums.each([&](Vec& sum, int r, int lane) { put(edge[r] + lane, sum); });
   for (int r = 0; r < Rows; ++r)
     for (int j = 0; j < columns; ++j) c[r * c_row + j] = edge[r][j] + (start.data ? start.data[r * start.row + j] : 0);
 }

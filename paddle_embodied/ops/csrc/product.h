@@ -48,7 +48,7 @@ template <int Rows, int Vectors>
   sums.each([&](Vec& sum, int r, int lane) { sum = add ? at(c + r * c_row + lane) : Vec{}; });
 #pragma GCC unroll 2
   for (int i = 0; i < depth; ++i) sums.add(a.at(0, i), a.row, b + i * b_row);
-  sums.each([&](Vec& sum, int r, int lane) { at(c + r * c_row + lane) = sum; });
+  sums.each([&](Vec& sum, int r, int lane) { put(c + r * c_row + lane, sum); });
 }
 
 template <int Vectors>

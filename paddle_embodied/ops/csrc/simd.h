@@ -11,7 +11,7 @@
 #include <immintrin.h>
 #endif
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(WIDEST_LANES)  // the second lets a baseline build test this width
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
@@ -27,8 +27,9 @@ typedef float VecInMemory __attribute__((vector_size(kLanes * 4), aligned(4)));
 constexpr Size kWorthThreads = 1 << 15;  // elements below which waking the threads costs more than it saves
 
 inline Vec splat(float x) { return x - Vec{}; }
-inline VecInMemory& at(float* p) { return *reinterpret_cast<VecInMemory*>(p); }
+// Never by reference: Clang would forget that the address need not be aligned.
 inline Vec at(const float* p) { return *reinterpret_cast<const VecInMemory*>(p); }
+inline void put(float* p, Vec v) { *reinterpret_cast<VecInMemory*>(p) = v; }
 
 // Both give b if either is not a number.
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -48,10 +49,7 @@ inline Vec load(const float* p, Size count) {
 }
 
 inline void store(float* p, Vec v, Size count) {
-  if (count >= kLanes) {
-    at(p) = v;
-    return;
-  }
+  if (count >= kLanes) return put(p, v);
   for (Size i = 0; i < count; ++i) p[i] = v[i];
 }
 

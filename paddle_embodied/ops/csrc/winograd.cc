@@ -90,7 +90,7 @@ class Band {
       for (Size i = 0; i < pixels; ++i) {
         // The lanes past the last channel are never multiplied, so they may hold the next pixel.
         const Vec value = load(source + i * width + c, (pixels - i) * width - c);
-        at(target + i * padded + c) = p.gain ? value * gain * inverse[i] : value;
+        put(target + i * padded + c, p.gain ? value * gain * inverse[i] : value);
       }
     }
     for (Size i = 0; p.gain && i < pixels * padded; i += kBunch * kLanes) {  // what it overruns is zero, and stays so
@@ -112,12 +112,12 @@ class Band {
         Vec d[kPoints];
         for (int i = 0; i < kPoints; ++i) d[i] = at(source + i * padded);
         const Vec even = d[4] - 4.f * d[2], odd = d[3] - 4.f * d[1], near_even = d[4] - d[2], near_odd = 2.f * (d[3] - d[1]);
-        at(target) = 4.f * d[0] - 5.f * d[2] + d[4];
-        at(target + point) = even + odd;
-        at(target + 2 * point) = even - odd;
-        at(target + 3 * point) = near_even + near_odd;
-        at(target + 4 * point) = near_even - near_odd;
-        at(target + 5 * point) = 4.f * d[1] - 5.f * d[3] + d[5];
+        put(target, 4.f * d[0] - 5.f * d[2] + d[4]);
+        put(target + point, even + odd);
+        put(target + 2 * point, even - odd);
+        put(target + 3 * point, near_even + near_odd);
+        put(target + 4 * point, near_even - near_odd);
+        put(target + 5 * point, 4.f * d[1] - 5.f * d[3] + d[5]);
       }
     }
   }
@@ -142,7 +142,7 @@ class Band {
       }
     }
     float* target = sums.data() + point * sum_floats + tile * kPanel;
-    found.each([&](Vec& sum, int r, int lane) { at(target + r * kPanel + lane) = sum; });
+    found.each([&](Vec& sum, int r, int lane) { put(target + r * kPanel + lane, sum); });
   }
 
   void write_row(Size row, Size place, Size output) {
