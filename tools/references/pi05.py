@@ -1,5 +1,9 @@
-"""Stores what LeRobot's π0.5 computes at a tiny size. With a folder as argument, loads that export strictly instead."""
+"""Stores what LeRobot's π0.5 computes at a tiny size. With a folder as argument, loads that export strictly instead.
 
+The export is one of a small π0.5, such as `pi05_tiny`, written with `--layout upstream`.
+"""
+
+import json
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -10,6 +14,7 @@ from lerobot.policies.pi05 import modeling_pi05 as reference
 from lerobot.policies.pi05.configuration_pi05 import PI05Config
 from lerobot.policies.pi05.processor_pi05 import Pi05PrepareStateTokenizerProcessorStep
 from lerobot.processor import TransitionKey
+from safetensors.torch import load_file
 
 from unittests.named_values import named_rng, normal, pixels
 
@@ -85,10 +90,25 @@ def main() -> None:
     store("pi05", arrays, weights=recipe, **facts)
 
 
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        from safetensors.torch import load_file
+def load_export(folder: Path) -> None:
+    """The reference takes its sizes from the export's settings, and only the action's width from its tensors."""
+    model = json.loads((folder / "run_config.json").read_text())["model"]
+    weights, language, vision = load_file(folder / "model.safetensors"), model["language"], model["vision"]
+    config = PI05Config(
+        max_action_dim=len(weights["model.action_out_proj.bias"]),
+        image_resolution=(vision["image_size"],) * 2,
+        **lerobot_features(CAMERAS, (48, 64), 8, 7),
+    )
+    layers, heads = language["layers"], [language[key] for key in ("heads", "key_heads", "head_size")]
+    policy = build(
+        config,
+        (language["width"], layers, language["mlp"], *heads),
+        (model["expert_width"], layers, model["expert_mlp"], *heads),
+        tuple(vision[key] for key in ("width", "layers", "mlp", "heads")),
+        model["vocab_size"],
+    )
+    print(policy.load_state_dict(weights, strict=True))
 
-        print(tiny().load_state_dict(load_file(Path(sys.argv[1]) / "model.safetensors"), strict=True))
-    else:
-        main()
+
+if __name__ == "__main__":
+    load_export(Path(sys.argv[1])) if len(sys.argv) > 1 else main()
