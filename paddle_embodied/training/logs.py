@@ -97,8 +97,13 @@ class Scalars:
 
 class WeightsAndBiases:
     def __init__(self, config: RunConfig, folder: Path) -> None:
-        settings = {"project": config.training.wandb_project, "mode": config.training.wandb_mode}
-        self.run = _extra("wandb", "wandb").init(**settings, dir=str(folder), name=folder.name, config=config.to_dict())
+        wandb, where = _extra("wandb", "wandb"), {"dir": str(folder), "name": folder.name}
+        where |= {"project": config.training.wandb_project, "mode": config.training.wandb_mode}
+        try:
+            self.run = wandb.init(**where, config=config.to_dict(), settings=wandb.Settings(quiet=True))
+        except wandb.Error as error:
+            mend = "Check `wandb login` and --wandb-project, or use --wandb-mode offline."
+            raise UserError(f"Weights & Biases did not start: {str(error).rstrip('.')}. {mend}") from None
 
     def write(self, row: Row) -> None:
         self.run.log(dict(row), step=int(row["step"]))

@@ -124,6 +124,18 @@ def test_logs_and_traces(tmp_path):
     assert "backward" in (folder / "profile/rank_0.json").read_text()
 
 
+def test_weights_and_biases_offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = pytest.importorskip("wandb")
+    try:
+        folder = run(tmp_path / "run", train_iters=2, wandb_mode="offline")
+        with pytest.raises(UserError, match="Check `wandb login` and --wandb-project"):
+            run(tmp_path / "refused", train_iters=2, wandb_mode="offline", wandb_project="no/slashes")
+    finally:
+        wandb.teardown()
+    assert b"grad_norm" in next(folder.glob("wandb/offline-*/*.wandb")).read_bytes()
+
+
 @pytest.mark.parametrize("saved_at", [4, 12])  # in the first epoch of ten steps, and in the second
 def test_a_resumed_run_ends_bit_for_bit_the_same(tmp_path, saved_at):
     options = {"train_iters": 14, "save_interval": 4, "num_samples": 1, "async_save": True, "ema_decay": 0.9}
