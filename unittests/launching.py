@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -40,7 +41,8 @@ def run_cases(script, ranks, folder, *arguments, **environment):
     """Launches a script that ends with `report_cases`. Returns case -> each rank's result."""
     status, output = finish(start([*launcher(ranks, folder / "log"), script, folder, *arguments], **environment))
     logs = "\n".join(path.read_text()[-3000:] for path in sorted((folder / "log").glob("workerlog.*")))
-    assert status == 0, logs or output
+    crashes = re.findall(r"code -?\d+ log \S+", output)  # a signal may leave nothing in a rank's own log
+    assert status == 0, f"{logs or output}\n{crashes}"
     return read_cases(folder, ranks)
 
 

@@ -14,6 +14,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.core.processes import skip_native_exit_handlers
 from paddle_embodied.distributed.collectives import Team, Transfer, current_device_setter, start_backend
 from paddle_embodied.distributed.conductor import Conductor, Phase
 from paddle_embodied.distributed.feed import Feed
@@ -39,6 +40,9 @@ class World:
         self.meet = self.conductor.meet
         self.everyone = self.team([range(self.size)])
         self._number = self.conductor.enrol(self)
+        if self.everyone.is_gloo:
+            # Its threads and the stores' outlive Paddle's static objects, whose destruction would then crash at times.
+            atexit.register(skip_native_exit_handlers)
 
     def set_timeout(self, seconds: float) -> None:
         if self.conductor.switchboard is not None:

@@ -1,6 +1,7 @@
 """Users' training loops under auto-DP. Each case also runs in one process, and returns the largest difference."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import sys
@@ -367,4 +368,6 @@ def cases(seeds):
 
 
 if __name__ == "__main__":
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc.abort, None, None)  # stands for a destructor that crashes after the work is done
     report_cases(cases(range(int(sys.argv[2]), int(sys.argv[3]))))
