@@ -1,6 +1,7 @@
 """Fine-tune, serve and evaluate robot foundation models on PaddlePaddle."""
 
 import importlib
+import sys
 from typing import Any
 
 __version__ = "0.1.0"
@@ -17,10 +18,12 @@ _HOMES = {
     "register_model": "core.registry",
     "register_reader": "core.registry",
     "register_trainer": "core.registry",
-    "register_update_rule": "distributed.update_rules",
+    "register_update_rule": "distributed.sharding.update_rules",
     "train": "api",
 }
 __all__ = sorted(_HOMES)
+if "paddle.distributed" in sys.modules:  # so that Paddle's own `enable_auto_dp()` is ours from here on
+    importlib.import_module(f"{__name__}.distributed")
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,6 @@ import numpy as np
 import paddle
 
 import paddle_embodied.training  # noqa: F401  (it registers the default trainer)
-from paddle_embodied import distributed as dist
 from paddle_embodied.api import inheriting, policies
 from paddle_embodied.api.action_errors import ActionErrors
 from paddle_embodied.api.datasets import RunData, open_run_data
@@ -46,7 +45,9 @@ from paddle_embodied.data.loader import (
 )
 from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.data.windows import Windows
-from paddle_embodied.distributed.world import world
+from paddle_embodied.distributed.comm.world import world
+from paddle_embodied.distributed.sharding.labels import replicate_batch
+from paddle_embodied.distributed.sharding.models import shard
 from paddle_embodied.nn.lora import add_adapters
 from paddle_embodied.ops import devices
 from paddle_embodied.ops.arrays import upload_ahead
@@ -201,10 +202,9 @@ def _open_batches(data: RunData, origin: Origin) -> Batches:
 
 def _shard(policy: Any, matched: Matched | None, training: TrainingConfig, mesh: Any) -> Any:
     """Returns the sharded optimizer. Each rank reads and keeps only the weights that its stage gives it."""
-    dist.shard_layer(policy, mesh)
     stage = preparing.sharding_stage(policy, training, mesh)
     source = policies.first_weights(matched, training.seed)
-    return dist.shard_optimizer(preparing.build_optimizer(policy, training), stage, source=source)
+    return shard([policy], preparing.build_optimizer(policy, training), stage, mesh, source)
 
 
 def _batch_size(config: RunConfig, origin: Origin, ranks: int) -> int:
@@ -245,7 +245,7 @@ class Run:
         loader = load(maker, orders, workers, training.dataloader_multiprocessing_context, patience)
         with contextlib.closing(loader):
             uploaded = upload_ahead(loader) if self.trainer.device.is_accelerator else loader
-            yield from dist.shard_dataloader(uploaded, self.mesh, shard_dims="dp", is_dataset_splitted=True)
+            yield from (replicate_batch(batches, self.mesh) for batches in uploaded)
 
     def training_steps(self) -> Generator[list[Batch], None, None]:
         training, data, trainer = self.config.training, self.data, self.trainer

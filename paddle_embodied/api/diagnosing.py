@@ -11,10 +11,10 @@ import numpy as np
 import paddle
 
 from paddle_embodied import __version__, ops
-from paddle_embodied.distributed.world import World, world
+from paddle_embodied.distributed.comm.world import World, world
 from paddle_embodied.ops import checklist, devices, native
 from paddle_embodied.ops.arrays import to_array
-from paddle_embodied.ops.self_check import DIFFERS, Mesh
+from paddle_embodied.ops.self_check import DIFFERS
 
 _PACKAGES = ("numpy", "av", "pyarrow", "safetensors", "tokenizers", "opencv-python-headless", "websockets")
 
@@ -67,12 +67,11 @@ def _cpu_findings() -> Iterator[Finding]:
         yield Finding(check.name, f"FAILED: {fault}" if fault else "ok", not fault)
 
 
-def _accelerator_findings(device: devices.Device, ranks: World) -> Iterator[Finding]:
+def _accelerator_findings(device: devices.Device) -> Iterator[Finding]:
     has_bfloat16 = device.has_bfloat16()
     yield Finding("bfloat16", "products run in it" if has_bfloat16 else "no products: all computing is in float32")
-    meshes = dict.fromkeys([None, Mesh.of(ranks.replicate(paddle.zeros([1]), ranks.mesh()))])
     for check in checklist.FUSED_CHECKS:
-        fault = next(filter(None, map(check.fault_of_fused, meshes)), "")
+        fault = check.fault_of_fused()
         dtype = "bfloat16" if has_bfloat16 and not check.float32_only else "float32"
         if not fault:
             yield Finding(check.name, f"ok: fused, and equal to plain Paddle in {dtype}")
@@ -94,7 +93,7 @@ def diagnose(choice: str = "auto") -> Iterator[Finding]:
     versions = {item.name: item.version for item in importlib.metadata.distributions()}
     yield Finding("packages", ", ".join(f"{name} {versions.get(name, 'absent')}" for name in _PACKAGES))
     yield Finding("matrix rate", f"{_matrix_rate():.0f} GFLOP/s in float32 on each rank")
-    yield from _accelerator_findings(device, ranks) if device.is_accelerator else _cpu_findings()
+    yield from _accelerator_findings(device) if device.is_accelerator else _cpu_findings()
     if ranks.size == 1:
         yield Finding("collectives", "not tried: they need --nproc 2 or more")
         return

@@ -8,7 +8,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import paddle
 from paddle import nn
 
 from paddle_embodied.core import paths
@@ -58,7 +57,7 @@ class Placement:
         """Now, so that the first request does not wait for it."""
         if self.device.is_accelerator:
             with self.device.in_use():
-                checklist.check_fused_operations(paddle.zeros([1]))
+                checklist.check_fused_operations()
 
     def fill(self, layer: nn.Layer, read: Callable[[str], Any], float32: Iterable[str] = ()) -> None:
         """Gives a lazily built layer its weights. Norms and biases stay float32. The host narrows the rest."""

@@ -24,7 +24,7 @@ from paddle_embodied.core.model import Model
 from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import robots_of, split_parts
-from paddle_embodied.distributed.partition import BucketPlan, find_units, plan_buckets
+from paddle_embodied.distributed.sharding.partition import BucketPlan, find_units, plan_buckets
 from paddle_embodied.ops import devices
 from paddle_embodied.training.preparing import recomputed_layers, sharding_stage, state_rules
 

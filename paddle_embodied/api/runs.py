@@ -22,7 +22,7 @@ class Outcome:
 @contextlib.contextmanager
 def joined_ranks(config: RunConfig) -> Iterator[Any]:
     """Yields the world. Only rank 0 speaks, and a rank that fails tells the others why."""
-    from paddle_embodied.distributed.world import world
+    from paddle_embodied.distributed.comm.world import world
     from paddle_embodied.ops import devices
 
     device = devices.select(config.training.device)  # before the ranks' threads start, since they stay on it

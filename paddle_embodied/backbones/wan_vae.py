@@ -4,7 +4,7 @@
     video = WanDecoder(size)(latents)    # the other way, in -1..1
 
 Latents are posterior means, already normalised by channel. To go through a clip in pieces, pass one `Stream` to every
-call. `wan_vae_names.vae_tensors` gives the upstream names. Both work on dense tensors and Replicate dtensors.
+call. `wan_vae_names.vae_tensors` gives the upstream names.
 """
 
 import math
@@ -19,7 +19,6 @@ from paddle_embodied import ops
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import constant_parameter, freeze, normal_parameter
-from paddle_embodied.ops import internals
 from paddle_embodied.ops.convolution import NORM_EPSILON, convolution
 
 _MULTIPLIERS = (1, 2, 4, 4)
@@ -66,8 +65,8 @@ class Convolution(nn.Layer):
             frames, reach = x.shape[1], self.kernel[0] - 1
             x = stream.extend(self, x, reach)
             before[0] = reach - (x.shape[1] - frames)
-        weight, bias = internals.local(self.weight), internals.local(self.bias)
-        gain = None if norm is None else internals.local(norm.gamma)
+        weight, bias = self.weight, self.bias
+        gain = None if norm is None else norm.gamma
         return convolution(x, weight, bias, self.stride, before, after, gain, residual)
 
 
@@ -78,7 +77,7 @@ class ChannelNorm(nn.Layer):
         self.gamma = constant_parameter(self, [width], 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, internals.local(self.gamma), epsilon=NORM_EPSILON)
+        return ops.rms_norm(x, self.gamma, epsilon=NORM_EPSILON)
 
 
 class ResidualBlock(nn.Layer):
@@ -197,15 +196,13 @@ class _Half(nn.Layer):
     def _in_pieces(
         self, convert: Callable[[Tensor, Stream], Tensor], x: Tensor, stream: Stream | None, frames: int
     ) -> Tensor:
-        """Works on this rank's dense memory, where operations dispatch faster and each kind exists."""
-        dense, state, pieces = internals.local(x), stream or Stream(), []
+        state, pieces = stream or Stream(), []
         ends = [*range(frames + (not state.started), x.shape[1], frames), x.shape[1]]
         for start, end in zip([0, *ends], ends, strict=False):
             state.is_last = stream is None and end == ends[-1]
-            pieces.append(convert(dense[:, start:end] if len(ends) > 1 else dense, state))
+            pieces.append(convert(x[:, start:end] if len(ends) > 1 else x, state))
             state.started = True
-        y = paddle.concat(pieces, axis=1)
-        return internals.from_local(y, x.process_mesh, x.placements) if x.is_dist() else y
+        return paddle.concat(pieces, axis=1)
 
 
 class WanEncoder(_Half):

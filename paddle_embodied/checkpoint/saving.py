@@ -22,7 +22,7 @@ from paddle_embodied.checkpoint.reading import (
 from paddle_embodied.checkpoint.retention import Retention
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.files import sync, write_json
-from paddle_embodied.distributed.optimizer import ShardedOptimizer
+from paddle_embodied.distributed.sharding.optimizer import ShardedOptimizer
 from paddle_embodied.ops import devices
 
 FILE_BYTES = 1 << 26  # a file is closed once it passes this, which bounds what writing it copies

@@ -3,56 +3,36 @@
 Import it in place of `paddle.distributed`. Names that are not defined here are Paddle's.
 """
 
+import importlib
 from typing import Any
 
 import paddle.distributed
 
-from paddle_embodied.distributed.layers import shard_layer
-from paddle_embodied.distributed.loader import shard_dataloader
-from paddle_embodied.distributed.optimizer import ShardedOptimizer
-from paddle_embodied.distributed.patches import disable_auto_dp, enable_auto_dp
-from paddle_embodied.distributed.rule_optimizer import Muon, RuleOptimizer
-from paddle_embodied.distributed.saving import load_state_dict, save_state_dict
-from paddle_embodied.distributed.scalars import barrier, global_count, global_mean, local
-from paddle_embodied.distributed.sharding import fully_shard, shard_optimizer
-from paddle_embodied.distributed.stages import ShardingStage0, ShardingStage1, ShardingStage2, ShardingStage3
-from paddle_embodied.distributed.state_dicts import full_state_dict, whole_weights
-from paddle_embodied.distributed.update_rules import UpdateRule, register_update_rule
-from paddle_embodied.ops.local import on_local_tensors
+from paddle_embodied.ops import internals
 
-__all__ = [
-    "Muon",
-    "RuleOptimizer",
-    "ShardedOptimizer",
-    "ShardingStage0",
-    "ShardingStage1",
-    "ShardingStage2",
-    "ShardingStage3",
-    "UpdateRule",
-    "barrier",
-    "disable_auto_dp",
-    "enable_auto_dp",
-    "full_state_dict",
-    "fully_shard",
-    "global_count",
-    "global_mean",
-    "load_state_dict",
-    "local",
-    "on_local_tensors",
-    "register_update_rule",
-    "save_state_dict",
-    "shard_dataloader",
-    "shard_layer",
-    "shard_optimizer",
-    "shard_scaler",
-    "whole_weights",
-]
-
-
-def shard_scaler(scaler: Any) -> Any:
-    """After `enable_auto_dp()`, every GradScaler already acts on the gradient of the whole batch."""
-    return scaler
+# Resolved on first use, so that the trainer loads nothing of `scripts`.
+_NAMES = {
+    "scripts.interception": "on_local_tensors",
+    "sharding.saving": "full_state_dict load_state_dict save_state_dict",
+    "scripts.scalars": "barrier global_count global_mean local",
+    "scripts.spellings": "enable_auto_dp disable_auto_dp fully_shard shard_dataloader shard_layer shard_optimizer "
+    "shard_scaler whole_weights",
+    "sharding.optimizer": "ShardedOptimizer",
+    "sharding.rule_optimizer": "Muon RuleOptimizer",
+    "sharding.stages": "ShardingStage0 ShardingStage1 ShardingStage2 ShardingStage3",
+    "sharding.update_rules": "UpdateRule register_update_rule",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    return getattr(paddle.distributed, name)
+    if name in ("comm", "sharding", "scripts"):  # Paddle has a `sharding` too
+        return importlib.import_module(f"{__name__}.{name}")
+    return getattr(
+        importlib.import_module(f"{__name__}.{_MODULES[name]}") if name in _MODULES else paddle.distributed, name
+    )
+
+
+# Paddle's own `enable_auto_dp()` would sum the ranks' gradients.
+internals.redirect_paddle_auto_dp(lambda: importlib.import_module(f"{__name__}.scripts.spellings").ensure_enabled())

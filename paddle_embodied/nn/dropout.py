@@ -11,7 +11,6 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import Linear, feed_forward
 from paddle_embodied.ops.arrays import is_recording
-from paddle_embodied.ops.local import on_local_tensors
 
 
 def path_factors(x: Tensor, rate: float) -> Tensor | None:
@@ -54,7 +53,7 @@ def attention_within_samples(q: Tensor, k: Tensor, v: Tensor, samples: int, rate
     q, k, v = (x.reshape([samples, -1, heads, size]) for x in (q, k, v))  # `ops.attention` holds no weights to drop
     if is_recording():  # flash attention takes its seed from the host, so a replay would drop the same weights
         return _dropped_attention(q, k, v, rate).reshape(shape)
-    return on_local_tensors(functional.scaled_dot_product_attention)(q, k, v, dropout_p=rate).reshape(shape)
+    return functional.scaled_dot_product_attention(q, k, v, dropout_p=rate).reshape(shape)
 
 
 @functools.lru_cache(64)

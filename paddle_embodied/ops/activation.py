@@ -46,7 +46,7 @@ class _Activation(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, up)
         ctx.kind = kind
         ctx.save_for_backward(x, *([] if up is None else [up]))
-        y = native.empty(x.shape, x)
+        y = native.room(x.shape)
         native.call("activation", x, up, None, y, None, math.prod(x.shape), kind)
         return y
 
@@ -54,6 +54,6 @@ class _Activation(paddle.autograd.PyLayer):
     def backward(ctx: Any, d_y: Tensor) -> Any:
         x, *rest = ctx.saved_tensor()
         up = rest[0] if rest else None
-        d_x, d_up = native.empty(x.shape, d_y), None if up is None else native.empty(x.shape, d_y)
+        d_x, d_up = native.room(x.shape), None if up is None else native.room(x.shape)
         native.call("activation", x, up, d_y, d_x, d_up, math.prod(x.shape), ctx.kind)
         return native.gradients(ctx, d_x, d_up)

@@ -81,7 +81,7 @@ def filled(shape: tuple[int, ...], value: float) -> Tensor:
 def _shared(tensor: Tensor) -> Tensor:
     if (kept := _kept.get()) is not None:
         kept.append(tensor)
-    return tensor.detach()  # beside dtensors, Paddle would turn the shared object into one
+    return tensor.detach()
 
 
 @functools.lru_cache(_CONSTANTS)

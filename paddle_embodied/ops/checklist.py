@@ -1,7 +1,5 @@
 """Lists every operation's self-check, for `doctor` and for the start of a training run."""
 
-from paddle import Tensor
-
 from paddle_embodied.ops.activation import GATED_ACTIVATION_CHECK
 from paddle_embodied.ops.attention import CPU_ATTENTION_CHECK, FLASH_CHECKS
 from paddle_embodied.ops.feed_forward import FEED_FORWARD_CHECK
@@ -10,17 +8,17 @@ from paddle_embodied.ops.norm import GATED_RESIDUAL_CHECK, LAYER_NORM_CHECK, RMS
 from paddle_embodied.ops.optimizer import ADAMW_CHECK
 from paddle_embodied.ops.projections import PROJECTIONS_CHECK
 from paddle_embodied.ops.rotary import ROTARY_CHECK
-from paddle_embodied.ops.self_check import Mesh, passes
+from paddle_embodied.ops.self_check import passes
 
 _ON_BOTH = (RMS_NORM_CHECK, LAYER_NORM_CHECK, GATED_ACTIVATION_CHECK, ROTARY_CHECK, ADAMW_CHECK)
 CPU_CHECKS = (LINEAR_CHECK, PROJECTIONS_CHECK, FEED_FORWARD_CHECK, CPU_ATTENTION_CHECK, GATED_RESIDUAL_CHECK, *_ON_BOTH)
 FUSED_CHECKS = (*_ON_BOTH, *FLASH_CHECKS)
 
 
-def check_fused_operations(*like: Tensor) -> list[str]:
-    """Checks every fused operation now, on tensors that are dense or on a mesh as `like` are. Returns the failed.
+def check_fused_operations() -> list[str]:
+    """Checks every fused operation now. Returns the failed.
 
     Otherwise each is checked on its first use. Inside a recomputed block that goes wrong, because the block would
     count the check's tensors as its own.
     """
-    return [check.name for check in FUSED_CHECKS if not all(passes(check, Mesh.of(tensor)) for tensor in like)]
+    return [check.name for check in FUSED_CHECKS if not passes(check)]

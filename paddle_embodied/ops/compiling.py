@@ -17,7 +17,6 @@ from paddle import Tensor
 from paddle.static import InputSpec
 
 from paddle_embodied.ops import native
-from paddle_embodied.ops.local import on_local_tensors
 
 Form = Callable[..., Tensor]
 
@@ -78,7 +77,7 @@ def compiled(form: Form, *arguments: Any) -> Tensor | None:
         return None
     tensors = (item for item in arguments if isinstance(item, Tensor))
     # A saved parameter would keep its whole unit in memory at stage 3.
-    return on_local_tensors(program)(*(item.clone() if item.persistable else item.contiguous() for item in tensors))
+    return program(*(item.clone() if item.persistable else item.contiguous() for item in tensors))
 
 
 def _results(run: Form, example: Sequence[_Kind]) -> list[np.ndarray]:

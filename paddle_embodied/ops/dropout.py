@@ -22,7 +22,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def _masked(x: Tensor, seed: np.ndarray, rate: float) -> Tensor:
-    y = native.empty(x.shape, x)
+    y = native.room(x.shape)
     native.call("dropout", x, y, math.prod(x.shape), seed, rate)
     return y
 

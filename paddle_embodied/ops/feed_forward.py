@@ -60,9 +60,7 @@ class _FeedForward(paddle.autograd.PyLayer):
         ctx.save_for_backward(*inputs.values(), *weights, *inner)
         ctx.owners = products.gradient_owners(weights)
         ctx.settings = list(inputs), len(weights), library, kind, inner_sizes, outer_sizes
-        return products.forward(
-            library, activated, weights[0], biases[0], residual, native.empty(shape, x), outer_sizes
-        )
+        return products.forward(library, activated, weights[0], biases[0], residual, native.room(shape), outer_sizes)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
@@ -71,7 +69,7 @@ class _FeedForward(paddle.autograd.PyLayer):
         inputs = {name: next(saved) for name in names}
         weights, inner = [next(saved) for _ in range(layers)], list(saved)
         d_inner = [native.room(item.shape) for item in inner]
-        d_x, *d_parameters = native.gradient_buffers(ctx, d_y, ctx.owners, first=1)
+        d_x, *d_parameters = native.gradient_buffers(ctx, ctx.owners, first=1)
         room = d_inner[0], *d_parameters[:2]
         products.backward(library, inputs.get("activated"), weights[0], d_y, room, outer_sizes)
         # The gradient of the activation's input takes the place of that of its result.

@@ -73,7 +73,7 @@ def _joined(run: list[Part]) -> Tensor:
 
 
 def _flattened(values: Tensor) -> Tensor:
-    return internals.local(values).detach().reshape([math.prod(values.shape)])
+    return values.detach().reshape([math.prod(values.shape)])
 
 
 def _zero(flat: Tensor, start: int, end: int) -> None:

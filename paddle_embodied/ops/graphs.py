@@ -60,6 +60,6 @@ class Graph:
 
     def __call__(self, inputs: tuple) -> Any:
         for target, source in zip(leaves(self.inputs, Tensor), leaves(inputs, Tensor), strict=True):
-            internals.copy_into(internals.local(target), internals.local(source))
+            internals.copy_into(target, source)
         self.replay()
         return self.outputs  # which the next replay overwrites

@@ -35,13 +35,13 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor, plus_input: bool = False)
 class _Unfold(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: list[int], sizes: tuple[int, ...]) -> Tensor:
-        ctx.sizes, y = sizes, native.empty(shape, x)
+        ctx.sizes, y = sizes, native.room(shape)
         native.call("unfold_forward", x, y, *sizes)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Tensor:
-        d_x = native.empty(ctx.sizes[:4], d_y)
+        d_x = native.room(ctx.sizes[:4])
         native.call("unfold_backward", d_y, d_x, *ctx.sizes)
         return d_x
 
@@ -52,14 +52,14 @@ class _Depthwise(paddle.autograd.PyLayer):
         ctx.plus_input = plus_input
         native.note_inputs(ctx, x, weight, bias)
         ctx.save_for_backward(x, weight)
-        y = native.empty(x.shape, x)
+        y = native.room(x.shape)
         native.call("depthwise", x, weight, bias, y, False, plus_input, *x.shape)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         x, weight = ctx.saved_tensor()
-        d_x, d_weight, d_bias = native.gradient_buffers(ctx, d_y)
+        d_x, d_weight, d_bias = native.gradient_buffers(ctx)
         if d_x is not None:
             native.call("depthwise", d_y, weight, None, d_x, True, ctx.plus_input, *x.shape)
         if d_weight is not None or d_bias is not None:

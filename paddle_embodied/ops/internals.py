@@ -5,6 +5,8 @@ import copy
 import ctypes
 import math
 import re
+import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,17 +14,27 @@ import paddle
 from paddle import Tensor
 from paddle.base import core, framework
 from paddle.distributed.auto_parallel import auto_dp_utils
+from paddle.distributed.fleet.utils import hybrid_parallel_util
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 SUM = core.ReduceOp.SUM
 # The owners of functions that `enable_auto_dp()` wraps.
 KERNELS, AUTOGRAD = paddle._C_ops, core.eager
 PROCESS_GROUP = paddle.base.core.ProcessGroup  # whose methods take any tensor for a dense one, and crash on a dtensor
-COLLECTIVES = [name for name in vars(PROCESS_GROUP) if re.match("all|broadcast|gather|re(duce|cv)|s(catter|end)", name)]
+COLLECTIVES = [
+    name for name in vars(PROCESS_GROUP) if re.match("all|b(arrier|roadcast)|gather|re(duce|cv)|s(catter|end)", name)
+]
 UNSCALE = (paddle.amp.AmpScaler, "_unscale")
-LEGACY_ACTIVATION = (paddle.nn.layer.norm.dygraph_utils, "_append_activation_in_dygraph")
-ASKED_BY_LOSS_SCALERS = "_set_auxiliary_var"  # they look for it on an optimizer, before they step it
+FLEETS_AVERAGING = (hybrid_parallel_util, "fused_allreduce_gradients_with_group")
+MODELS_EPOCH = (paddle.Model, "_run_one_epoch")
+COMPILED_FUNCTION, PY_LAYER = StaticFunction, core.eager.PyLayer
+# Python code that would take another path for a dtensor.
+ASK_FOR_DTENSORS = [(Tensor, "set_value"), (Tensor, "__str__"), (paddle.nn.initializer.Initializer, "__call__")]
+DEFAULT_COLLATE = paddle.io.dataloader.collate.default_collate_fn
+paddles_iterator = paddle.io.DataLoader.__iter__
 Parameter = framework.EagerParamBase
 _CPU = paddle.CPUPlace()
+_DETACH, _SET_CONTENTS, BATCH_NORM = Tensor.detach, Tensor._set_impl, paddle._C_ops.batch_norm  # before any patch
 
 
 def empty_on_cpu(shape: Sequence[int]) -> Tensor:
@@ -54,6 +66,21 @@ def from_local(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
     return core.dtensor_from_local(tensor, mesh, placements)
 
 
+def same_contents(tensor: Tensor) -> Tensor:
+    """Another object for the same dense tensor, outside autograd. It follows `free` and `refill` of the first."""
+    return _DETACH(tensor)
+
+
+def own_view(tensor: Tensor) -> Tensor:
+    """The same memory outside autograd. Unlike a result of `detach`, it keeps that memory when `tensor` is freed."""
+    return paddle._C_ops.view_shape(_DETACH(tensor), tensor.shape)
+
+
+def hold(tensor: Tensor, source: Tensor) -> None:
+    """Makes the same Python object, with its place in the autograd graph, hold `source`, which may have no memory."""
+    _SET_CONTENTS(tensor, source)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's memory of a dtensor, outside autograd. A dense tensor is returned as it is."""
     return tensor._local_value() if tensor.is_dist() else tensor
@@ -79,7 +106,7 @@ def refill(tensor: Tensor, source: Tensor) -> None:
 
 
 def become(tensor: Tensor, source: Tensor) -> None:
-    """Makes the same Python object hold `source`, which may be a dtensor where it was dense."""
+    """Makes the same Python object hold `source`."""
     source._share_underline_tensor_to(tensor)
 
 
@@ -104,7 +131,7 @@ def add_gradient(parameter: Tensor, addend: Tensor) -> None:
     if own is None:
         parameter._copy_gradient_from(addend)
     else:
-        local(own).add_(local(addend))
+        own.add_(addend)
 
 
 # Besides `grad`, these give a parameter's gradient.
@@ -139,6 +166,13 @@ def fused_adamw(
     rates, *powers = (paddle.full([1], value, "float32") for value in (rate, betas[0] ** step, betas[1] ** step))
     tensors = (weight, gradient, rates, first, second, None, *powers, None, None)
     paddle._C_ops.adamw_(*tensors, *betas, epsilon, 1.0, decay, True, False, 1000, False, True, False)
+
+
+def normalized(
+    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor | None, shift: Tensor | None, epsilon: float, layout: str
+) -> Tensor:
+    """Batch norm's kernel with given statistics, which it takes as constants."""
+    return BATCH_NORM(x, mean, variance, scale, shift, False, 1.0, epsilon, layout, True, False)[0]
 
 
 @contextlib.contextmanager
@@ -201,6 +235,65 @@ def set_gloo_timeout(group: Any, seconds: float) -> bool:
 
 def set_paddle_auto_dp(enabled: bool) -> None:
     auto_dp_utils._enable_auto_dp_mode = enabled
+
+
+def redirect_paddle_auto_dp(function: Callable[[], None]) -> None:
+    """Makes `paddle.distributed.enable_auto_dp()` call this, however a script has imported it."""
+    paddle.distributed.auto_parallel.api._enable_auto_dp = function
+
+
+def operations() -> Iterator[tuple[Any, str, Any]]:
+    """Each owner, name and function through which Python reaches a kernel or a tensor's values."""
+    kernels = [item for module in (paddle._C_ops, paddle._legacy_C_ops) for item in vars(module).values()]
+    ids = {id(item) for item in kernels if isinstance(item, types.BuiltinFunctionType | types.FunctionType)}
+    ids -= {id(paddle._C_ops.dtensor_from_local), id(paddle._C_ops.dtensor_to_local)}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("paddle.") and "libpaddle" not in name:  # some import kernels by name
+            yield from ((module, key, item) for key, item in list(vars(module).items()) if id(item) in ids)
+    about_the_object = re.compile("is_d|_is_init|_local_value|_set_impl|data_ptr|element_size|.*(grad|hook)")
+    for name, item in list(vars(Tensor).items()):
+        if isinstance(item, types.MethodDescriptorType) and not about_the_object.match(name):
+            yield Tensor, name, item
+
+
+def paddle_seed() -> int:
+    """Of the CPU's generator. Unless a script has set it, it is a random number of 53 bits."""
+    return core.default_cpu_generator().initial_seed()
+
+
+def generator_states() -> dict[str, Any]:
+    return {device: paddle.get_rng_state(device) for device in ("cpu", paddle.get_device())}
+
+
+def set_generator_states(states: dict[str, Any]) -> None:
+    for device, state in states.items():
+        paddle.set_rng_state(state, device)
+
+
+def make_passive_wrapper(wrapper: Any, layers: Any) -> None:
+    """Fills a DataParallel that has no reducer."""
+    paddle.nn.Layer.__init__(wrapper, f"{layers.full_name()}_data_parallel")
+    wrapper._layers, wrapper._strategy = layers, paddle.distributed.parallel._build_default_parallel_strategy()
+    wrapper.grad_need_sync, wrapper.find_unused_parameters, wrapper.group = True, False, None
+
+
+def without_fleets_wrapper(optimizer: Any) -> Any:
+    return vars(optimizer).get("_inner_opt", optimizer)
+
+
+@contextlib.contextmanager
+def as_one_rank(model: Any) -> Iterator[None]:
+    """In this block a `paddle.Model` gathers nothing from other ranks."""
+    ranks, model._adapter._nranks = model._adapter._nranks, 1
+    try:
+        yield
+    finally:
+        model._adapter._nranks = ranks
+
+
+def save_for_training(model: Any, path: str) -> None:
+    """What `paddle.Model.save` does on rank 0."""
+    model._adapter.save(path)
 
 
 def optimizer_groups(optimizer: Any) -> list[dict[str, Any]]:
@@ -277,11 +370,6 @@ def was_told_of_overflow(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_auxiliary_vars", {}).get("found_inf"))
 
 
-def operation_of(node: Any) -> str:
-    """Such as "Sum", for a node of the autograd graph."""
-    return node.name().partition("GradNode")[0]
-
-
 def regularizer_strength(regularizer: Any) -> float:
     return float(regularizer._coeff)
 
@@ -327,11 +415,6 @@ def keeps_statistics(layer: Any) -> bool:
     """Whether the layer's forward pass writes into its frozen parameters."""
     kinds = paddle.nn.layer.norm._BatchNormBase | paddle.nn.BatchNorm | paddle.nn.SpectralNorm
     return isinstance(layer, kinds) or hasattr(layer, "weight_u")  # which `nn.utils.spectral_norm` adds
-
-
-def uses_batch_statistics(layer: Any) -> bool:
-    is_batch_norm = isinstance(layer, paddle.nn.layer.norm._BatchNormBase | paddle.nn.BatchNorm)
-    return is_batch_norm and layer.training and not layer._use_global_stats
 
 
 def loader_copy(loader: Any) -> Any:

@@ -45,11 +45,11 @@ class _Linear(paddle.autograd.PyLayer):
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else [x]))  # a frozen layer keeps no activation
         ctx.owners = products.gradient_owners([weight])
         ctx.library, ctx.sizes = matrix_libraries.current(), products.sizes_of(x.shape, shape[-1])
-        return products.forward(ctx.library, x, weight, bias, residual, native.empty(shape, x), ctx.sizes)
+        return products.forward(ctx.library, x, weight, bias, residual, native.room(shape), ctx.sizes)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         weight, x = (*ctx.saved_tensor(), None)[:2]
-        room = native.gradient_buffers(ctx, d_y, ctx.owners, first=1)
+        room = native.gradient_buffers(ctx, ctx.owners, first=1)
         products.backward(ctx.library, x, weight, d_y, room, ctx.sizes)
         return native.gradients(ctx, d_y, *room)

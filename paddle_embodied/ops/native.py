@@ -154,7 +154,7 @@ def call(name: str, *arguments: Any, refusal: str | None = None) -> None:
 def address_of(values: Tensor | np.ndarray, alive: list[Any]) -> int:
     """Of the values laid out in order. They stay there for as long as `alive` is kept."""
     if not isinstance(values, np.ndarray) and not values.is_contiguous():
-        values = internals.local(values).contiguous()
+        values = values.contiguous()
     alive.append(values)
     return values.ctypes.data if isinstance(values, np.ndarray) else values.data_ptr()
 
@@ -189,23 +189,14 @@ def _any_is_trained(arguments: Sequence[Any]) -> bool:
 
 
 def room(shape: Sequence[int]) -> Tensor:
-    """For a kernel's result that stays inside an operation."""
+    """For a kernel's result."""
     tracer = _tracer.get()
     return internals.empty_on_cpu(shape) if tracer is None else tracer.room(shape)
-
-
-def empty(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Room for a kernel's result: a Replicate dtensor if `like` is one."""
-    return labelled(room(shape), like)
 
 
 def room_for_backward(ctx: Any, shape: Sequence[int]) -> Tensor | None:
     """For a result that only a backward pass reads. None if there will be none."""
     return None if type(ctx) is _Unrecorded else room(shape)
-
-
-def labelled(dense: Tensor, like: Tensor) -> Tensor:
-    return internals.from_local(dense, like.process_mesh, like.placements) if like.is_dist() else dense
 
 
 def note_inputs(ctx: Any, *inputs: Tensor | None) -> None:
@@ -224,18 +215,16 @@ def buffer_owner(weight: Tensor) -> Tensor | None:
     return weight if hasattr(weight, GRADIENT_ROOM) else None
 
 
-def gradient_buffer(shape: Sequence[int], like: Tensor, owner: Tensor | None) -> Tensor:
+def gradient_buffer(shape: Sequence[int], owner: Tensor | None) -> Tensor:
     """An empty gradient, in the memory that its owner offers if it does."""
     offered = None if owner is None else getattr(owner, GRADIENT_ROOM)(owner)
-    return labelled(room(shape) if offered is None else offered, like)
+    return room(shape) if offered is None else offered
 
 
-def gradient_buffers(
-    ctx: Any, like: Tensor, owners: Sequence[Tensor | None] = (), first: int = 0
-) -> list[Tensor | None]:
+def gradient_buffers(ctx: Any, owners: Sequence[Tensor | None] = (), first: int = 0) -> list[Tensor | None]:
     """An empty gradient for each noted input from `first` on that wants one."""
     noted = itertools.zip_longest(ctx.inputs[first:], owners)
-    return [gradient_buffer(item[0], like, owner) if item and item[1] else None for item, owner in noted]
+    return [gradient_buffer(item[0], owner) if item and item[1] else None for item, owner in noted]
 
 
 def gradients(ctx: Any, *values: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -200,7 +200,7 @@ class _Norm(paddle.autograd.PyLayer):
         epsilon: float,
     ) -> Tensor:
         native.note_inputs(ctx, x, scale, shift, groups)
-        y, moments = native.empty(x.shape, x), native.room_for_backward(ctx, [sizes[0], 2])
+        y, moments = native.room(x.shape), native.room_for_backward(ctx, [sizes[0], 2])
         settings = (*sizes, centred, offset, epsilon)
         native.call("norm_forward", x, scale, shift, groups, y, moments, *settings, refusal=_about_groups(*sizes))
         ctx.save_for_backward(x, moments, *([] if scale is None else [scale]))
@@ -210,7 +210,7 @@ class _Norm(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         x, moments, scale = (*ctx.saved_tensor(), None)[:3]
-        room = native.gradient_buffers(ctx, d_y)
+        room = native.gradient_buffers(ctx)
         native.call("norm_backward", x, scale, ctx.groups, moments, d_y, *room[:3], *ctx.settings)
         return native.gradients(ctx, *room)
 
@@ -221,12 +221,12 @@ class _Residual(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, branch, gate, groups)
         ctx.save_for_backward(branch, gate)
         ctx.groups, ctx.sizes = groups, sizes
-        y = native.empty(x.shape, x)
+        y = native.room(x.shape)
         native.call("residual_forward", x, branch, gate, groups, y, *sizes, refusal=_about_groups(*sizes))
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        _, d_branch, d_gate, _ = native.gradient_buffers(ctx, d_y)
+        _, d_branch, d_gate, _ = native.gradient_buffers(ctx)
         native.call("residual_backward", *ctx.saved_tensor(), ctx.groups, d_y, d_branch, d_gate, *ctx.sizes)
         return native.gradients(ctx, d_y, d_branch, d_gate, None)

@@ -48,7 +48,7 @@ def adam(
 
 def _exercise_adam(x: Tensor, y: Tensor) -> list[Tensor]:
     """Updates windows of larger buffers, which must change in place and nowhere else."""
-    weight, gradient = (internals.local(item).detach().flatten() for item in (x, y))
+    weight, gradient = (item.detach().flatten() for item in (x, y))
     buffers = [weight.clone(), gradient, paddle.zeros_like(weight), paddle.zeros_like(weight)]
     settings = {"rate": 0.3, "beta1": 0.8, "beta2": 0.9, "epsilon": 0.1, "decay": 0.2, "l2": 0.1, "gradient_scale": 0.5}
     for step in (1, 2):

@@ -67,14 +67,14 @@ class _Projections(paddle.autograd.PyLayer):
             for part in range(parts)
         ]
         for layer, sizes in ctx.products:
-            y = native.empty(_result_shape(shape, sizes[-1], head_size), x)
+            y = native.room(_result_shape(shape, sizes[-1], head_size))
             results.append(products.forward(ctx.library, x, weights[layer], parameters[2 * layer + 1], None, y, sizes))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> Any:
         saved = ctx.saved_tensor()
-        d_x, *d_parameters = native.gradient_buffers(ctx, d_results[0], ctx.owners)
+        d_x, *d_parameters = native.gradient_buffers(ctx, ctx.owners)
         x = saved[-1] if len(saved) > len(d_parameters) // 2 else None
         for place, ((layer, sizes), d_y) in enumerate(zip(ctx.products, d_results, strict=True)):
             room = d_x, *d_parameters[2 * layer : 2 * layer + 2]

@@ -65,12 +65,12 @@ class _Rotary(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.angles, ctx.interleaved = (cos, sin), interleaved
-        y = native.empty(x.shape, x)
+        y = native.room(x.shape)
         native.call("rotary", x, cos, sin, y, *x.shape, interleaved, 1.0)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        d_x = native.empty(d_y.shape, d_y)
+        d_x = native.room(d_y.shape)
         native.call("rotary", d_y, *ctx.angles, d_x, *d_y.shape, ctx.interleaved, -1.0)
         return d_x, None, None

@@ -9,14 +9,14 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.errors import one_line
-from paddle_embodied.ops import devices, internals, native, precision
+from paddle_embodied.ops import devices, native, precision
 
 HALF_TYPES = precision.HALF_TYPES  # the checks run in the first
 TOKENS, WIDTH = 320, 512  # the shape of a check's two inputs
@@ -26,25 +26,6 @@ _FULL_TOLERANCE, _HALF_TOLERANCE = 1e-3, 4e-2
 
 def is_on_accelerator(x: Tensor) -> bool:
     return not x.place.is_cpu_place()
-
-
-class Mesh(NamedTuple):
-    """A process mesh in a form that can be a cache key."""
-
-    shape: tuple[int, ...]
-    ranks: tuple[int, ...]
-    axis_names: tuple[str, ...]
-
-    @staticmethod
-    def of(x: Tensor) -> "Mesh | None":
-        if not x.is_dist():
-            return None
-        mesh = x.process_mesh
-        return Mesh(tuple(mesh.shape), tuple(mesh.process_ids), tuple(mesh.dim_names))
-
-    def replicate(self, x: Tensor) -> Tensor:
-        mesh = paddle.distributed.ProcessMesh(np.reshape(self.ranks, self.shape).tolist(), list(self.axis_names))
-        return internals.from_local(x, mesh, [paddle.distributed.Replicate()] * mesh.ndim)
 
 
 @dataclass
@@ -68,7 +49,7 @@ class SelfCheck:
             return False
         running = _running.get()
         if running is None:
-            return passes(self, None) and passes(self, Mesh.of(x))
+            return passes(self)
         if running.check is not self:
             return False
         running.was_reached = True
@@ -84,33 +65,31 @@ class SelfCheck:
         finally:
             _running.reset(token)
 
-    def fault(self, dtype: Any = paddle.float32, mesh: Mesh | None = None) -> str:
+    def fault(self, dtype: Any = paddle.float32) -> str:
         """How the fast form differs from the plain one, or an empty string if they agree."""
         try:
             with native.plain_forms():
-                wanted = self._outputs_and_gradients(paddle.float32, None)
+                wanted = self._outputs_and_gradients(paddle.float32)
             with native.plain_forms(False):
-                found = self._outputs_and_gradients(dtype, mesh)
+                found = self._outputs_and_gradients(dtype)
             error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, wanted, strict=True)])
         except Exception as failure:  # a missing kernel raises one of several kinds
             return f"{type(failure).__name__}: {one_line(failure)}"
         tolerance = _FULL_TOLERANCE if dtype == paddle.float32 else _HALF_TOLERANCE
         return "" if error < tolerance else f"{DIFFERS} {error:.1e}"
 
-    def fault_of_fused(self, mesh: Mesh | None = None) -> str:
+    def fault_of_fused(self) -> str:
         device = devices.current()
         in_float32 = self.float32_only or (device.is_accelerator and not device.has_bfloat16())
         with self.alone() as running:
-            fault = self.fault(paddle.float32 if in_float32 else HALF_TYPES[0], mesh)
+            fault = self.fault(paddle.float32 if in_float32 else HALF_TYPES[0])
         if not fault and not running.was_reached:
             return "its check never called it"
         return fault
 
-    def _outputs_and_gradients(self, dtype: Any, mesh: Mesh | None) -> list[np.ndarray]:
+    def _outputs_and_gradients(self, dtype: Any) -> list[np.ndarray]:
         arrays = np.random.default_rng(0).standard_normal((2, TOKENS, WIDTH), np.float32)
         inputs = [paddle.to_tensor(array) for array in arrays]
-        if mesh is not None:
-            inputs = [mesh.replicate(x) for x in inputs]
         for x in inputs:
             x.stop_gradient = False
         with paddle.enable_grad(), precision.in_float32():
@@ -118,13 +97,13 @@ class SelfCheck:
             if not outputs[0].stop_gradient:
                 loss = paddle.add_n([output.sin().sum() for output in outputs])
                 outputs += paddle.grad(loss, inputs)
-        return [internals.local(output).numpy() for output in outputs]
+        return [output.numpy() for output in outputs]
 
 
 @functools.cache
-def passes(check: SelfCheck, mesh: Mesh | None) -> bool:
-    """Runs a fused operation's check once for dense tensors and once for each mesh, and warns if it fails."""
-    fault = check.fault_of_fused(mesh)
+def passes(check: SelfCheck) -> bool:
+    """Runs a fused operation's check once, and warns if it fails."""
+    fault = check.fault_of_fused()
     if fault:
         logging.getLogger(__name__).warning(f"The fused {check.name} failed its check ({fault}), so plain Paddle runs.")
     return not fault

@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle_embodied.core.errors import UserError, one_line
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.trees import leaves, map_leaves
-from paddle_embodied.distributed.optimizer import ShardedOptimizer
+from paddle_embodied.distributed.sharding.optimizer import ShardedOptimizer
 from paddle_embodied.ops.arrays import to_floats
 from paddle_embodied.ops.graphs import Graph, layout_of
 from paddle_embodied.training.losses import weighted_loss

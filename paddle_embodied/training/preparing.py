@@ -11,9 +11,15 @@ from paddle.distributed.fleet.utils import recompute
 from paddle_embodied.core import paths
 from paddle_embodied.core.config import TrainingConfig
 from paddle_embodied.core.errors import require
-from paddle_embodied.distributed.rule_optimizer import RuleOptimizer
-from paddle_embodied.distributed.stages import STAGES, ShardingStage0
-from paddle_embodied.distributed.update_rules import UPDATE_RULES, MovingAverage, UpdateRule, make_rule, options_of
+from paddle_embodied.distributed.sharding.rule_optimizer import RuleOptimizer
+from paddle_embodied.distributed.sharding.stages import STAGES, ShardingStage0
+from paddle_embodied.distributed.sharding.update_rules import (
+    UPDATE_RULES,
+    MovingAverage,
+    UpdateRule,
+    make_rule,
+    options_of,
+)
 from paddle_embodied.ops import precision
 
 ADAM_SETTINGS = {"adam_beta1": "beta1", "adam_beta2": "beta2", "adam_eps": "epsilon"}  # and the fields that they fill

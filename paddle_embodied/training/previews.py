@@ -10,7 +10,6 @@ import numpy as np
 import paddle
 
 from paddle_embodied.core.sample import Sample
-from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.ops.arrays import to_array, to_tensors
 from paddle_embodied.ops.precision import widened
 from paddle_embodied.training.trainer import Trainer
@@ -73,10 +72,7 @@ class Previews:
 
 @paddle.no_grad()
 def _predicted(trainer: Trainer, example: Example) -> list[np.ndarray]:
-    policy, config, mesh = trainer.policy, trainer.config, trainer.world.mesh(trainer.config.hsdp_shard_size)
-    batch = map_leaves(
-        lambda x: trainer.world.replicate(x, mesh) if isinstance(x, paddle.Tensor) else x, to_tensors(example.batch)
-    )
+    policy, config, batch = trainer.policy, trainer.config, to_tensors(example.batch)
     policy.eval()
     with trainer.device.autocast(config.dtype):
         imagined = to_tensors(list(policy.imagine(batch, example.sample)))

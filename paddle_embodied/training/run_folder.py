@@ -11,7 +11,7 @@ import filelock
 
 from paddle_embodied.checkpoint.reading import Checkpoint, damaged_files, list_checkpoints, newest_sound
 from paddle_embodied.core.errors import UserError, brief, require
-from paddle_embodied.distributed.world import World
+from paddle_embodied.distributed.comm.world import World
 
 SHARED_STORAGE_SECONDS = 10.0  # that a network file system may take to show a new file
 

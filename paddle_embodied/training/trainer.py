@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
@@ -19,9 +20,11 @@ from paddle_embodied.core.errors import LoadingStalled, require
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.registry import register_trainer
 from paddle_embodied.core.sample import seeded
-from paddle_embodied.distributed.bucket import WEIGHT
-from paddle_embodied.distributed.optimizer import ShardedOptimizer
-from paddle_embodied.distributed.update_rules import MovingAverage
+from paddle_embodied.core.trees import leaves
+from paddle_embodied.distributed.sharding import labels
+from paddle_embodied.distributed.sharding.bucket import WEIGHT
+from paddle_embodied.distributed.sharding.optimizer import ShardedOptimizer
+from paddle_embodied.distributed.sharding.update_rules import MovingAverage
 from paddle_embodied.ops import checklist, devices, precision
 from paddle_embodied.ops.compiling import Programs
 from paddle_embodied.training.graphs import Graphs
@@ -56,8 +59,7 @@ class Trainer:
         self.graphs = Graphs(self.loss_sums, optimizer) if config.cuda_graphs else None
         self.device = devices.current()  # where the optimizer has put the weights
         if self.device.is_accelerator:
-            dense = paddle.zeros([1])
-            checklist.check_fused_operations(dense, self.world.replicate(dense, optimizer.mesh))
+            checklist.check_fused_operations()
         if self.device.may_autocast(config.dtype):
             precision.keep_in_float32(policy, policy.plan.float32 if hasattr(policy, "plan") else ())
         self.average = None if config.ema_decay is None else MovingAverage(config.ema_decay)
@@ -98,6 +100,10 @@ class Trainer:
         self.seconds[part] += time.perf_counter() - started - waited
         self.seconds["communication"] += waited
 
+    def computing(self, batches: Sequence[Batch] = ()) -> AbstractContextManager[None]:
+        """In this block the parameters and the batches are this rank's dense tensors, and not Replicate dtensors."""
+        return labels.dense([*self.optimizer.engine.parameters, *leaves(batches, Tensor)])
+
     def loss_sums(self, batch: Batch) -> Mapping[str, Tensor]:
         """Each term's sum over the batch. One that `batch.counts` lacks is divided by the number of samples."""
         with self.device.autocast(self.config.dtype):
@@ -112,7 +118,7 @@ class Trainer:
             counts = self._sum_over_ranks("counting the batch", [batch.counts for batch in batches])
         counts[SAMPLES] = self.batch_size
         weights = term_weights(counts, self.world.size)
-        with self.programs.in_use() if self.programs else contextlib.nullcontext():
+        with self.computing(batches), self.programs.in_use() if self.programs else contextlib.nullcontext():
             sums = [self._add_micro_batch(batch, weights, batch is batches[-1]) for batch in batches]
         if self.device.is_accelerator:  # the passes have only been launched so far
             with self.timed("device"):
@@ -163,10 +169,12 @@ class Trainer:
         self.policy.eval()
         with contextlib.nullcontext() if self.average is None else self.optimizer.weights_from(EMA):
             for batches in steps:
-                sums += [self.loss_sums(batch) for batch in batches]
+                with self.computing(batches):
+                    sums += [self.loss_sums(batch) for batch in batches]
                 counts += [batch.counts for batch in batches]
                 samples += self.batch_size
-            errors = self._mean_action_errors()
+            with self.computing():
+                errors = self._mean_action_errors()
         self.policy.train()
         totals = self._sum_over_ranks("counting the held-out samples", counts) | {SAMPLES: samples}
         losses = mean_losses(self._sum_over_ranks("the validation loss", sums), totals)
@@ -207,7 +215,8 @@ class Trainer:
                         log.write(row | validation)
                 self._check_progress(row["loss"])
                 for hook in self.hooks:
-                    hook(self)
+                    with self.computing():
+                        hook(self)
                 if saver:
                     self._save_if_due(saver, validation, is_ending=is_last or bool(stopped_by))
         return 0 if self.step == config.train_iters else stopped_by
@@ -234,7 +243,8 @@ class Trainer:
         paddle.seed(int(seeded(config.seed, self.step, self.world.rank * config.set_seed_by_rank).integers(2**31)))
         with self.timed("data"):
             micro_batches = next(batches)
-        figures = self.train_step(micro_batches)
+        with self.computing(micro_batches):
+            figures = self.train_step(micro_batches)
         self.step, self.samples = self.step + 1, self.samples + self.batch_size
         if config.manual_gc and config.manual_gc_interval and self.step % config.manual_gc_interval == 0:
             gc.collect()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from paddle_embodied.core.config import TrainingConfig
-from paddle_embodied.distributed.update_rules import UPDATE_RULES, options_of
+from paddle_embodied.distributed.sharding.update_rules import UPDATE_RULES, options_of
 from paddle_embodied.training.preparing import ADAM_SETTINGS
 
 _SCHEDULE_SETTINGS = {

@@ -33,7 +33,7 @@ import paddle_embodied.api.assembly  # noqa: F401  (with Paddle, so that no rank
 from paddle_embodied import load_config, register_trainer, train
 from paddle_embodied.checkpoint.reading import Checkpoint, damaged_files, list_checkpoints
 from paddle_embodied.core.processes import die_with_parent
-from paddle_embodied.distributed.world import world
+from paddle_embodied.distributed.comm.world import world
 from paddle_embodied.training import Trainer
 from unittests.data.recordings import record, write
 from unittests.training.runs import metrics

@@ -40,7 +40,7 @@ def memory_of_one_rank(folder, stage):
     """Trains and saves, or resumes from that and trains on. The idle level is the memory after a tiny run."""
     from paddle_embodied import load_config, train
     from paddle_embodied.checkpoint.reading import Checkpoint, list_checkpoints
-    from paddle_embodied.distributed.world import world
+    from paddle_embodied.distributed.comm.world import world
 
     flags = {"dataset_format": "dummy", "per_device_batch_size": 1, "sharding_stage": stage, "visualdl": False}
     train(load_config("pi05_tiny", output_dir=f"{folder}/idle-{stage}-{world().size}", train_iters=1, **flags))

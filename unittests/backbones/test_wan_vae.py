@@ -9,7 +9,6 @@ from paddle_embodied.backbones.wan_vae import Stream, WanDecoder, WanEncoder
 from paddle_embodied.backbones.wan_vae_names import DECODER_TENSORS, ENCODER_TENSORS, vae_tensors
 from paddle_embodied.backbones.wan_vae_size import WAN21_VAE, WanVaeSize
 from paddle_embodied.core.errors import UserError
-from paddle_embodied.ops import internals
 from unittests.named_values import normal, pixels
 from unittests.parity import Reference, assert_close
 
@@ -45,16 +44,6 @@ def test_clips_too_large_for_one_piece(version, monkeypatch):
     monkeypatch.setattr(wan_vae, "_PIECE", 1)
     assert_close(loaded(WanEncoder, version)(paddle.to_tensor(VIDEO)), REFERENCE[f"encoded/{version}"])
     assert_close(loaded(WanDecoder, version)(latents(version)), REFERENCE[f"decoded/{version}"])
-
-
-def test_dtensors_go_in_and_come_out(version):
-    mesh, placements = paddle.distributed.ProcessMesh([0], dim_names=["dp"]), [paddle.distributed.Replicate()]
-    encoder = loaded(WanEncoder, version)
-    for parameter in encoder.parameters():
-        internals.become(parameter, internals.from_local(parameter.clone(), mesh, placements))
-    found = encoder(internals.from_local(paddle.to_tensor(VIDEO), mesh, placements))
-    assert found.is_dist() and encoder.conv_in.weight.is_dist()
-    assert_close(found, REFERENCE[f"encoded/{version}"])
 
 
 def test_every_published_name_and_shape(version):

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import paddle
 
-from paddle_embodied.distributed.collectives import ProcessGroup
+from paddle_embodied.distributed.comm.collectives import ProcessGroup
 from unittests.devices.runs import config_from, watched_run
 from unittests.launching import report_cases
 

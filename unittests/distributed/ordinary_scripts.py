@@ -19,6 +19,12 @@ from paddle.vision.models import resnet
 import paddle_embodied.distributed as dist
 
 SCRIPTS = {}
+LOSS_WORDS = {  # the scripts that need enable_auto_dp(loss=...)
+    "`backward()` of a scaled loss that is not reduced": "sum",
+    "A sum over the number of rows": "mean",
+    "one_hot and unique": "mean",
+    "Experts that only some ranks run": "mean",
+}
 
 
 def script(function):
@@ -309,6 +315,9 @@ def with_labels(y):
 LOSSES = {
     "A summed loss": lambda form, model, x, y: F.mse_loss(model(x), y, "sum"),
     "`backward()` of a loss that is not reduced": lambda form, model, x, y: (model(x) - y) ** 2 * 0.1,
+    "`backward()` of a scaled loss that is not reduced": lambda form, model, x, y: (
+        (model(x) - y) ** 2 * (0.3 / x.shape[1])
+    ),
     "A masked sum over the mask's sum": lambda form, model, x, y: (
         ((model(x) - y) ** 2 * (y > -0.5).astype("float32")).sum() / (y > -0.5).astype("float32").sum()
     ),
@@ -325,9 +334,7 @@ LOSSES = {
         squared_error(form, model, x, y) + 0.1 * paddle.norm(model[0].weight)
     ),
     "nll_loss, summed": lambda form, model, x, y: F.nll_loss(F.log_softmax(model(x)), with_labels(y), reduction="sum"),
-    "A sum over the number of rows": lambda form, model, x, y: (
-        ((model(x) - y) ** 2).sum() / len(x) if form.stage is None else 3 * squared_error(form, model, x, y)
-    ),
+    "A sum over the number of rows": lambda form, model, x, y: ((model(x) - y) ** 2).sum() / len(x),
     "A mean over `x[mask]`": lambda form, model, x, y: form.mean(((model(x) - y) ** 2)[y > -0.8]),
 }
 for name, loss in LOSSES.items():

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from paddle_embodied.distributed.control_channel import ControlChannel
-from paddle_embodied.distributed.scheduler import CollectiveScheduler, Phase
+from paddle_embodied.distributed.comm.control_channel import ControlChannel
+from paddle_embodied.distributed.comm.scheduler import CollectiveScheduler, Phase
 
 
 class QueueTransport:

@@ -11,12 +11,12 @@ from paddle.io import DataLoader, DistributedBatchSampler
 import paddle_embodied.distributed as dist
 from unittests.distributed.ordinary_scripts import Custom, Rows, epoch, fit, mlp, momentum, squared_error, start
 
-ROWS = {}  # name -> the script, and the forms to run it in
+ROWS = {}  # name -> the script, the forms to run it in, and what it says of its loss
 
 
-def row(*forms):
+def row(*forms, loss="auto"):
     def add(function):
-        ROWS[function.__name__] = function, forms or ["one line"]
+        ROWS[function.__name__] = function, forms or ["one line"], loss
         return function
 
     return add
@@ -65,8 +65,9 @@ def paddles_stages_without_shard_layer(form):
     return results
 
 
-@row()
+@row(loss="sum")
 def paddles_fully_shard_example(form):
+    """It splits its own data, and its loss is not reduced."""
     model, data = mlp(), Rows(count=8)
     optimizer, loader = adamw(model), DataLoader(data, batch_size=2)
     if not form.is_one_process:
@@ -162,34 +163,11 @@ def half_precision_weights(form):
     return [value.astype("float32") for value in state.values()]
 
 
-@row("one line", 0)
-def refused_root_of_a_mean(form):
-    return fit(form, loss=lambda form, model, x, y: ((model(x) - y) ** 2).mean().sqrt())
-
-
-@row()
-def refused_sum_over_a_fixed_number(form):
-    return fit(form, data=Rows(count=7), loss=lambda form, model, x, y: model(x).square().sum() / 4, batch_size=4)
-
-
 @row()
 def refused_second_pass_without_training(form):
     model, optimizer, loader = start(form)
     epoch(form, model, optimizer, loader)
     return sum(float(model(x).sum()) for x, _ in loader)
-
-
-@row()
-def refused_in_batch_negatives(form):
-    def loss(form, model, x, y):
-        return nn.functional.cross_entropy(model(x) @ model(x + 1).T, paddle.arange(x.shape[0]))
-
-    return fit(form, loss=loss)
-
-
-@row()
-def refused_outputs_centred_over_the_batch(form):
-    return fit(form, loss=lambda form, model, x, y: ((out := model(x)) - out.mean(0) - y).square().mean())
 
 
 @row()

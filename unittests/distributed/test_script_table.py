@@ -4,30 +4,29 @@ import re
 
 import pytest
 
+from unittests.distributed import loss_forms
+from unittests.distributed.ordinary_scripts import LOSS_WORDS, SCRIPTS
 from unittests.launching import ROOT, run_cases
 
 FORMS = ["one line", "0", "1", "2", "3"]
 REFUSED = {  # the script, the forms that refuse it, and what the message must say
     "Thawing a layer that was frozen from the start": (FORMS[1:], "0.weight was frozen .* Freeze it afterwards"),
-    "An L2 term through `paddle.norm(parameter)`": (["3"], r"0.weight is sharded.* dist.whole_weights\(model\)"),
 }
+MEND = r'.*enable_auto_dp\(loss="mean"\) or loss="sum", or use dist.global_mean'
 ALWAYS_REFUSED = {
-    "refused_sum_over_a_fixed_number": "divided by a fixed number.* dist.global_mean",
     "refused_second_pass_without_training": r"no backward pass followed.* paddle.no_grad\(\)",
-    "refused_in_batch_negatives": "depends on the other samples.* dist.shard_dataloader",
-    "refused_outputs_centred_over_the_batch": "depends on the other samples",
     "refused_own_learning_rates": "different learning rates",
     "refused_weights_that_come_apart": "weights have come apart",
     "refused_skipping_on_one_rank": "different batches",
-    "refused_root_of_a_mean": "not linear in the sum or mean.* dist.global_mean",
+    **{f"{name} without loss=": MEND for name in LOSS_WORDS},
+    **{f"loss: {name}": words + MEND for name, (_, words) in loss_forms.REFUSED.items()},
 }
 
 
-@pytest.fixture(scope="module")
-def tables(tmp_path_factory):
-    """By the number of ranks: script -> for each rank, its cells."""
-    script = ROOT / "unittests/distributed/script_table.py"
-    return {ranks: run_cases(script, ranks, tmp_path_factory.mktemp("table")) for ranks in (2, 3)}
+@pytest.fixture(scope="module", params=[2, 3])
+def table(request, tmp_path_factory):
+    """Script -> for each rank, its cells."""
+    return run_cases(ROOT / "unittests/distributed/script_table.py", request.param, tmp_path_factory.mktemp("table"))
 
 
 def is_refused(cell, words):
@@ -38,34 +37,20 @@ def is_equal(cell):
     return isinstance(cell, float) and cell <= 1e-5
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_each_cell_is_equal_to_one_process_or_refused_by_name(tables, ranks):
-    assert len(tables[3]) >= 50
+def test_each_cell_is_equal_to_one_process_or_refused_by_name(table):
+    assert table.keys() >= SCRIPTS.keys() | loss_forms.ROWS.keys()
     faults = {}
-    for name in tables[3]:
-        forms, words = REFUSED.get(name, ([], ""))
-        for cells in tables[ranks][name]:
-            for form, cell in zip(FORMS, cells, strict=True):
+    for name, ranks in table.items():
+        forms, words = REFUSED.get(name, (FORMS if name in ALWAYS_REFUSED else [], ALWAYS_REFUSED.get(name)))
+        for cells in ranks:
+            for form, cell in zip(FORMS, cells, strict=name in SCRIPTS):
                 if not (is_refused(cell, words) if form in forms else is_equal(cell)):
                     faults[name, form] = cell
     assert faults == {}
 
 
-def test_paddles_spellings_and_real_models_are_equal_to_one_process(tables):
-    rows = {name: tables[2][name] for name in tables[2].keys() - tables[3].keys() - ALWAYS_REFUSED.keys()}
-    assert "resnet_18" in rows
-    assert {name: row for name, row in rows.items() if not all(is_equal(c) for cells in row for c in cells)} == {}
-
-
-@pytest.mark.parametrize("name", ALWAYS_REFUSED)
-def test_what_cannot_be_equal_is_refused_on_every_rank(tables, name):
-    for cells in tables[2][name]:
-        assert all(is_refused(cell, ALWAYS_REFUSED[name]) for cell in cells), cells
-
-
-def test_the_manual_gives_this_tables_size_and_refusals(tables):
+def test_the_manual_gives_this_tables_size_and_the_rows_that_need_a_word():
     manual = (ROOT / "docs/scripts.md").read_text()
-    assert f"{len(tables[3])} ordinary scripts" in manual
-    listed = re.findall(r"^\| (.+?) \| (?:Stages?) (\d)(?: to (\d))? \|", manual, re.MULTILINE)
-    stated = {name: FORMS[int(first) + 1 : int(last or first) + 2] for name, first, last in listed}
-    assert stated == {name: forms for name, (forms, _) in REFUSED.items()}
+    assert f"{len(SCRIPTS)} ordinary scripts" in manual
+    assert dict(re.findall(r'^\| (.+?) \| `loss="(\w+)"`', manual, re.MULTILINE)) == LOSS_WORDS
+    assert all(f"| {name} |" in manual for name in REFUSED)

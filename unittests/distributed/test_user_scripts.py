@@ -67,6 +67,7 @@ def test_placements(results, stage):
         assert seen == {
             "batch": "Replicate",
             "activation": "Replicate",
+            "inside": False,
             "gradient": "Replicate",
             "sent": "Partial",
             "reduced": state,
@@ -81,7 +82,7 @@ def test_a_steady_step_has_the_same_control_rounds_at_any_depth(results):
         pytest.skip("it is counted on two ranks")
     (rounds, collectives), (deep_rounds, deep_collectives) = (results[f"pi05_rounds {n}"][0] for n in (2, 5))
     assert deep_collectives > collectives + 10
-    assert deep_rounds == rounds <= 12
+    assert deep_rounds == rounds <= 11
 
 
 def test_one_rank_alone_may_read_the_weights(results):
@@ -94,6 +95,4 @@ def test_operations_that_dtensors_lack_run_on_local_tensors(results):
 
 
 def test_what_cannot_be_exact_is_refused_by_name(results):
-    for messages in results["refusals"]:
-        for message, name in zip(messages, ["BatchNorm1D in training mode", "other shapes"], strict=True):
-            assert name in message
+    assert all("other shapes" in message for message in results["refusals"])

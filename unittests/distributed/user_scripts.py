@@ -17,10 +17,10 @@ import paddle_embodied.distributed as dist
 from paddle_embodied import load_config, ops
 from paddle_embodied.api.assembly import assemble
 from paddle_embodied.core.errors import UserError
-from paddle_embodied.distributed.bucket import WEIGHT
-from paddle_embodied.distributed.gradients import Gradients
-from paddle_embodied.distributed.stages import STAGES
-from paddle_embodied.distributed.world import world
+from paddle_embodied.distributed.comm.world import world
+from paddle_embodied.distributed.sharding.bucket import WEIGHT
+from paddle_embodied.distributed.sharding.gradients import Gradients
+from paddle_embodied.distributed.sharding.stages import STAGES
 from paddle_embodied.ops import internals
 from unittests.launching import report_cases
 from unittests.ops.gpu_stand_ins import LateBackend
@@ -113,6 +113,7 @@ def build(seed, weights_seed):
 
 
 def one_process(seed, steps):
+    dist.disable_auto_dp()
     model, optimizer, rate = build(seed, seed)
     start, losses = {name: value.clone() for name, value in model.state_dict().items()}, []
     for step in range(steps):
@@ -339,6 +340,7 @@ def placements(stage):
     bucket = optimizer.engine.trainable[0]
     gradients = optimizer.engine.gradients[bucket]
     gradients.take = lambda: seen.update(sent=name(partial := Gradients.take(gradients))) or partial
+    model[1].register_forward_pre_hook(lambda layer, x: seen.update(inside=x[0].is_dist() or layer.weight.is_dist()))
     output = model(batch)
     output.sum().backward()
     seen["whole gradient after backward"] = internals.gradient(model[0].weight) is not None
@@ -357,9 +359,12 @@ def only_rank_zero_reads():
 
 
 def dense_only_operations():
-    x = world().replicate(paddle.ones([RANK + 1, 3]), MESH)
+    wide_model(0)
+    (x,) = dist.shard_dataloader([np.ones((RANK + 1, 3), "float32")], MESH, is_dataset_splitted=True)
     x.stop_gradient = False
-    dist.on_local_tensors(lambda x: paddle.einsum("ij,ij->", x, x) + x[x > 0].sum())(x).backward()
+    result = paddle.einsum("ij,ij->", x, x) + dist.on_local_tensors(lambda x: x.is_dist() + x[x > 0].sum())(x)
+    assert result.is_dist() and float(result) == 6 * (RANK + 1)
+    result.backward()
     return x.grad.numpy().ravel().tolist()
 
 
@@ -371,10 +376,7 @@ def refusals():
             return str(error)
         return "accepted"
 
-    return [
-        message(lambda: dist.shard_layer(nn.Sequential(nn.BatchNorm1D(2)), MESH)(paddle.ones([3, 2]))),
-        message(lambda: dist.shard_layer(nn.Linear(2, 2 + RANK), MESH)),
-    ]
+    return message(lambda: dist.shard_layer(nn.Linear(2, 2 + RANK), MESH))
 
 
 def cases(seeds):
@@ -392,7 +394,13 @@ def cases(seeds):
     listed |= {f"after_a_steady_order {stage}": (after_a_steady_order, stage) for stage in (2, 3)}
     if SIZE == 2:
         listed |= {f"pi05_rounds {layers}": (pi05_rounds, layers, Path(sys.argv[1])) for layers in (2, 5)}
-    return {name: functools.partial(*call) for name, call in listed.items()}
+    return {name: functools.partial(on_plain_paddle, *call) for name, call in listed.items()}
+
+
+def on_plain_paddle(case, *arguments):
+    """Each case's one process runs before anything has enabled auto-DP."""
+    dist.disable_auto_dp()
+    return case(*arguments)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from paddle.nn import functional
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.ops import devices, graphs, internals, self_check
 from paddle_embodied.ops.gpu import attention
-from paddle_embodied.ops.local import on_local_tensors
 
 
 def _attend(q, k, v, seen, scale):
@@ -78,7 +77,7 @@ def pretend_gpu(half=paddle.float32, **broken):
         def call(*args, **kwargs):
             calls[name] += 1
             named = inspect.signature(real).bind(*args, **kwargs).arguments
-            return on_local_tensors(stand_in)(**named)
+            return stand_in(**named)
 
         return call
 

@@ -1,7 +1,5 @@
 """What we pass to Paddle's GPU operations, and what happens when one of them is missing or wrong."""
 
-from unittest.mock import patch
-
 import numpy as np
 import paddle
 import pytest
@@ -11,7 +9,6 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import arrays, checklist, devices
 from paddle_embodied.ops.attention import FLASH_CHECKS
 from paddle_embodied.ops.gpu.flash_layouts import mask_columns, sequences
-from paddle_embodied.ops.self_check import Mesh
 from unittests.named_values import normal
 from unittests.ops import gpu_stand_ins
 from unittests.ops.gpu_stand_ins import pretend_gpu
@@ -19,10 +16,9 @@ from unittests.ops.kernels import agrees_with_plain
 from unittests.parity import assert_close
 
 
-@pytest.mark.parametrize("mesh", [None, Mesh((1,), (0,), ("dp",))])
-def test_every_path_passes_its_self_check(mesh):
+def test_every_path_passes_its_self_check():
     with pretend_gpu() as calls:
-        assert [check.fault_of_fused(mesh) for check in checklist.FUSED_CHECKS] == [""] * 9
+        assert [check.fault_of_fused() for check in checklist.FUSED_CHECKS] == [""] * 9
     assert len(calls) == 5
 
 
@@ -60,7 +56,7 @@ def test_random_ranges_reach_the_kernels_unchanged():
 def test_attention_picks_its_kernel(spans, kernel):
     bias = paddle.to_tensor(normal("bias", 8))
     with pretend_gpu() as calls:
-        assert not checklist.check_fused_operations(bias)
+        assert not checklist.check_fused_operations()
         calls.clear()
         attend = lambda *qkv: ops.attention(*qkv, Ranges(spans), 0.3, bias)  # noqa: E731
         agrees_with_plain(attend, normal("q", 9, 4, 7), *normal("kv", 2, 8, 2, 7))
@@ -114,14 +110,3 @@ def test_uploads_are_pinned_and_run_one_batch_ahead(monkeypatch):
     monkeypatch.setattr(devices.cuda, "_LARGEST_PINNED", 1)
     arrays.to_tensors([np.array([7])])  # a batch is pinned whatever its size
     assert sent[-1][0] == 7 and not any(blocking for _, blocking in sent)
-
-
-def test_flash_attention_gets_dense_tensors():
-    """Recomputation would move the host tensor that it saves, if that were a dtensor, and wait for the copy."""
-    q = Mesh((1,), (0,), ("dp",)).replicate(paddle.ones([4, 1, 8]))
-    seen = []
-    with pretend_gpu(), FLASH_CHECKS.unpadded.alone():
-        kernels = gpu_stand_ins.attention.kernels
-        with patch.object(kernels, "flash_attn_unpadded", lambda q, *_, causal: seen.append(q.is_dist()) or (q, None)):
-            assert ops.attention(q, q, q, Ranges.blocks([4])).is_dist()
-    assert seen == [False]

@@ -165,13 +165,11 @@ def downloads():
 
 
 def self_checks():
-    """The fault of each of the package's checks, on dense tensors and on dtensors."""
+    """The fault of each of the package's checks."""
     from paddle_embodied.ops import checklist, devices
-    from paddle_embodied.ops.self_check import Mesh
 
     devices.select("sim")
-    meshes = [None, Mesh((1,), (0,), ("dp",))]
-    return {check.name: [check.fault_of_fused(mesh) for mesh in meshes] for check in checklist.FUSED_CHECKS}
+    return {check.name: check.fault_of_fused() for check in checklist.FUSED_CHECKS}
 
 
 if __name__ == "__main__":

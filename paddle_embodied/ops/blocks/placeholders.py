@@ -36,9 +36,6 @@ class Placeholder:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def is_dist(self) -> bool:
-        return False
-
     def detach(self) -> "Placeholder":
         return Placeholder(self.shape, self.dtype, True, self.buffer)
 

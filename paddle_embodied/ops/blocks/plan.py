@@ -39,7 +39,7 @@ class Plan:
         touched = set(itertools.chain(*trace.uses()))
         self.used = [index for index, item in enumerate(offered) if item.buffer in touched]
         self.inputs, self._steps = [offered[index] for index in self.used], trace.steps
-        self._seeds, self._first_argument = len(trace.seeds), self.inputs.index(args[0])
+        self._seeds = len(trace.seeds)
 
         self._backward_passes: dict[tuple[bool, ...], tuple[KernelList, list[int]]] = {}
         self._place_buffers([*(item.buffer for item in self.inputs), *filled], trace.seeds)
@@ -67,7 +67,7 @@ class Plan:
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
         """The results, and all the tensors of the pass."""
-        results = [native.empty(item.shape, inputs[self._first_argument]) for item in self.results]
+        results = [native.room(item.shape) for item in self.results]
         activations = internals.view_of_array(allocate(self._saved_floats)) if self._saved_floats else None
         tensors = [*inputs, *results, activations, native.seeds(self._seeds) if self._seeds else None]
         self._forward.run(tensors)
@@ -82,10 +82,9 @@ class Plan:
         if arrived not in self._backward_passes:
             self._backward_passes[arrived] = self._trace_backward(arrived)
         kernels, reached = self._backward_passes[arrived]
-        like = next((item for item in d_results if item is not None), None)
         gradients: list[Tensor | None] = [None] * len(self.inputs)
         for index in reached:
-            gradients[index] = native.gradient_buffer(self.inputs[index].shape, like, owners[index])
+            gradients[index] = native.gradient_buffer(self.inputs[index].shape, owners[index])
         tensors: list[Any] = [None] * self._seeds_number
         for index, tensor in zip(self.saved, saved, strict=True):
             tensors[index] = tensor

@@ -10,7 +10,6 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import devices, self_check
 from paddle_embodied.ops.arrays import constant
 from paddle_embodied.ops.gpu.flash_layouts import Sequences, mask_columns, sequences
-from paddle_embodied.ops.local import on_local_tensors
 from paddle_embodied.ops.rearranging import sum_by_row
 from paddle_embodied.ops.self_check import SelfCheck
 
@@ -52,14 +51,11 @@ def flash_attention(
     return mixed if padded == size else mixed[:, :, :size]
 
 
-# Both kernels save their dropout seed in host memory. As a dtensor, recomputation would move it with a blocking copy.
-@on_local_tensors
 def _masked(q: Tensor, k: Tensor, v: Tensor, columns: Tensor) -> Tensor:
     q, k, v = (x.unsqueeze(0) for x in (q, k, v))
     return devices.current().flashmask_attention(q, k, v, columns).squeeze(0)
 
 
-@on_local_tensors
 def _unpadded(q: Tensor, k: Tensor, v: Tensor, *layout: Any, causal: bool) -> Tensor:
     return kernels.flash_attn_unpadded(q, k, v, *layout, causal=causal)[0]
 
