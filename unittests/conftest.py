@@ -11,6 +11,7 @@ os.environ.setdefault(
 )
 # These files take minutes each. They start first, so that no worker is left alone with one at the end.
 LONG_FILES = ("test_script_table", "test_faults", "test_every_family", "test_several_ranks", "test_user_scripts")
+LONG_FILES += ("test_manual",)
 
 
 def pytest_collection_modifyitems(items):

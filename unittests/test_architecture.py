@@ -72,6 +72,13 @@ def module_imports():
     return graph
 
 
+def test_the_layers_of_auto_dp_import_one_way():
+    for module, imported in module_imports().items():
+        layers = {name.split(".")[2] for name in imported if name.startswith("paddle_embodied.distributed.")}
+        own = re.match(r"paddle_embodied\.distributed\.(\w+)", module)
+        assert layers <= {"comm": {"comm"}, "scripts": layers}.get(own and own[1], {"comm", "sharding"}), module
+
+
 def test_there_is_no_import_circle():
     graphlib.TopologicalSorter(module_imports()).prepare()
 

@@ -60,7 +60,7 @@ def pad(texts):
 
 
 if __name__ == "__main__":
-    dist.enable_auto_dp()
+    dist.enable_auto_dp(loss="mean")  # so that each rank loads and pads only its own texts
     paddle.seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = Qwen2ForCausalLM(Qwen2Config(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))

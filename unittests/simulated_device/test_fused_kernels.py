@@ -58,4 +58,4 @@ def test_they_download_nothing(seen):
 
 def test_every_self_check_passes_on_dense_tensors_and_dtensors(seen):
     assert len(seen["self_checks"]) >= 9
-    assert seen["self_checks"] == {name: ["", ""] for name in seen["self_checks"]}
+    assert seen["self_checks"] == dict.fromkeys(seen["self_checks"], "")

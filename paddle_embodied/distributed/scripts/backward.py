@@ -61,7 +61,8 @@ def _backward(original: Function, outputs: list[Tensor], seeds: list, retains: b
             return original(outputs, seeds, retains, *rest)
     running.shares.note_backward()
     running.replicas.before_backward()
-    running.streams.note_training_without_loader()
+    if not running.shares.has_had_a_batch:
+        running.streams.note_training_without_loader()
     is_examined = _is_examined(outputs)
     # Logs, schedules and early stopping then see what one process would.
     is_reported = len(outputs) == 1 and loss.size == 1 and not isinstance(loss.batch_part, Rows)

@@ -108,7 +108,6 @@ def _operation(name: str, original: Function, is_method: bool) -> Function:
         with untracked():
             return tracking.run(name, original, args, kwargs, tensors)
 
-    @functools.wraps(original)
     def operation(*args: Any, **kwargs: Any) -> Any:
         tensors = _tensors_in((*args, *kwargs.values()) if kwargs else args)
         function, is_labelled = original, False
@@ -120,7 +119,6 @@ def _operation(name: str, original: Function, is_method: bool) -> Function:
                 _gather([tensor])
         return call_on_dense(function, args, kwargs, tensors) if is_labelled else function(*args, **kwargs)
 
-    @functools.wraps(original)
     def draw(*args: Any, **kwargs: Any) -> Any:
         result, share = operation(*args, **kwargs), script().shares.current
         for tensor in leaves(result, Tensor) if share.is_examined and _thread.is_tracking else ():
@@ -128,7 +126,7 @@ def _operation(name: str, original: Function, is_method: bool) -> Function:
                 tensor.batch_part = Own(share)
         return result
 
-    return draw if name in tracking.DRAWS else operation
+    return functools.update_wrapper(draw if name in tracking.DRAWS else operation, original, updated=())
 
 
 def _opaque(kind: str, is_seen_into: bool, original: Function, /, *args: Any, **kwargs: Any) -> Any:

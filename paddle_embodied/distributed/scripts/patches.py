@@ -196,7 +196,7 @@ def _save(original: Function, content: Any, path: Any, *args: Any, **kwargs: Any
 
 
 def _export(original: Function, layer: Any, *args: Any, **kwargs: Any) -> None:
-    weights = layer.parameters() if isinstance(layer, nn.Layer) else []
+    weights = layer.parameters() if isinstance(layer, nn.Layer | paddle.Model) and paddle.in_dynamic_mode() else []
     with_dense_arguments(lambda _: with_dense_parameters(original, layer, *args, **kwargs), weights)
 
 
@@ -226,7 +226,7 @@ def _save_model(original: Function, model: paddle.Model, path: str, training: bo
     if training:
         internals.save_for_training(model, path)
     else:
-        original(model, path, training)
+        _export(original, model, path, training)
         world().barrier("Model.save", Phase.READING)
 
 

@@ -115,7 +115,7 @@ class Streams:
 
     def note_training_without_loader(self) -> None:
         """Such a script may draw its data, which was each rank's own before `unify`."""
-        if self.were_unseeded and not self._loops and internals.paddle_seed() == self._given_seed:
+        if self.were_unseeded and internals.paddle_seed() == self._given_seed:
             seed_generators(self.own_seed())
 
     def numpy_draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -37,6 +37,7 @@ class Shares:
     def __init__(self) -> None:
         self.current = Share()  # of the batch that the model is working on
         self.is_evaluating = False  # on a whole batch, which one rank may do alone
+        self.has_had_a_batch = False
         self.forward_passes = self.backward_passes = 0
         self._batches = ""  # a digest of all that were split so far
         self._since_step: list[Share] = []
@@ -48,7 +49,7 @@ class Shares:
     def note_batch(self, batch: Any, share: Share, indices: Any = None) -> None:
         for tensor in leaves(batch, Tensor):
             tensor.batch_share = share
-        self.is_evaluating = share.is_whole
+        self.is_evaluating, self.has_had_a_batch = share.is_whole, True
         if not share.is_whole:
             self._batches = digest(self._batches, indices)
             self._since_step.append(share)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,13 +34,8 @@ class StoredPiece(NamedTuple):
     values: np.ndarray
 
 
-class OptimizerState(dict):
-    """A copy of an optimizer's state. `dist.load_state_dict` fills it, and then gives it back to `optimizer`."""
-
-    optimizer: Any
-
-    def __reduce__(self) -> tuple:
-        return dict, (dict(self),)
+# By the id of a result of `state_dict()`, its optimizer. `paddle.save` takes no subclass of dict that could say so.
+STATE_OWNERS: dict[int, "ShardedOptimizer"] = {}
 
 
 class ShardedOptimizer:
@@ -139,7 +135,7 @@ class ShardedOptimizer:
         return None, None
 
     def _is_due(self) -> bool:
-        thawed = [member.name for member in self._frozen if not member.parameter.stop_gradient]
+        thawed = [member.name for member in self._frozen if internals.gradient(member.parameter) is not None]
         refuse_unless(not thawed, f"{brief(thawed)} was frozen when shard_optimizer ran. Freeze it afterwards instead.")
         refuse_unless(not self.world.is_local, "A sharded optimizer needs all ranks. Step it outside dist.local().")
         self._calls += 1
@@ -286,8 +282,9 @@ class ShardedOptimizer:
     @paddle.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Whole tensors by layer path, so it loads at any stage on any number of ranks. One rank may call it alone."""
-        state = OptimizerState({key: value.clone() for key, value in self._scalars().items()})
-        state.optimizer = self
+        state = collections.OrderedDict({key: value.clone() for key, value in self._scalars().items()})
+        STATE_OWNERS[id(state)] = self
+        weakref.finalize(state, STATE_OWNERS.pop, id(state))
         for slot, bucket in itertools.product(self.slots, self.engine.trainable):
             whole = bucket.read(slot)
             state |= {f"{member.name}.{slot}": member.window(whole).clone() for member in bucket.members}

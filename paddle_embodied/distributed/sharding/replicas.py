@@ -1,6 +1,7 @@
 """The one-line form: plain parameters, whole on every rank, whose gradients are averaged after each backward pass."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from paddle_embodied.distributed.sharding import labels
 from paddle_embodied.distributed.sharding.parameters import ManagedParameter
 from paddle_embodied.distributed.sharding.refusals import refuse_unless
 from paddle_embodied.ops import internals
+from paddle_embodied.ops.flat import Part, write_parts
 
 _BUCKET_ELEMENTS = 1 << 22
 _CHECK_EVERY = 100  # steps between comparisons of the ranks' weights, after the first few
@@ -24,6 +26,7 @@ class Replicas:
         self.world = world()
         self._parameters: list[weakref.ref] = []  # of all optimizers, in the same order on every rank
         self._places: dict[int, int] = {}  # by the parameter's id
+        self._buffers: dict[str, Tensor] = {}  # by type. New ones would cost a page fault for each page
         self._unhooked: set[int] = set()
         self._changed: set[int] = set()  # places whose gradient has grown since it was last averaged
         self._averaged: set[int] = set()  # places that a backward pass has averaged since their last step
@@ -135,22 +138,24 @@ class Replicas:
             if bucket and (elements >= _BUCKET_ELEMENTS or gradient.dtype != bucket[0].dtype):
                 self._average_bucket(bucket)
                 bucket, elements = [], 0
-            bucket.append(gradient.detach())
+            bucket += [gradient.detach()] * bool(gradient.size)
             elements += int(gradient.size)
         if bucket:
             self._average_bucket(bucket)
 
     def _average_bucket(self, gradients: list[Tensor]) -> None:
         dtype = "float64" if gradients[0].dtype == paddle.float64 else "float32"
-        flat = paddle.concat([gradient.reshape([-1]).astype(dtype) for gradient in gradients])
+        edges = [0, *itertools.accumulate(int(gradient.size) for gradient in gradients)]
+        parts = [Part(start, end, gradient) for start, end, gradient in zip(edges, edges[1:], gradients, strict=False)]
+        if dtype not in self._buffers or self._buffers[dtype].shape[0] < edges[-1]:
+            self._buffers[dtype] = paddle.empty([edges[-1]], dtype)
+        flat = internals.window(self._buffers[dtype], 0, edges[-1])
+        write_parts(flat, parts)
         self.world.everyone.all_reduce(flat)
-        means = paddle.split(flat / self.world.size, [int(gradient.size) for gradient in gradients])
-        for gradient, mean in zip(gradients, means, strict=True):
-            mean = mean.reshape(gradient.shape).astype(gradient.dtype)
-            if gradient.is_contiguous():
-                internals.copy_into(gradient, mean)
-            else:
-                paddle.assign(mean, gradient)
+        flat.scale_(1 / self.world.size)
+        for (start, end, _), gradient in zip(parts, gradients, strict=True):
+            mean = internals.window(flat, start, end).reshape(gradient.shape).astype(gradient.dtype)
+            internals.copy_into(gradient, mean) if gradient.is_contiguous() else paddle.assign(mean, gradient)
 
 
 @paddle.no_grad()

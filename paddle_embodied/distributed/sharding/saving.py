@@ -19,7 +19,7 @@ from paddle_embodied.core.errors import brief, one_line
 from paddle_embodied.core.files import replacing
 from paddle_embodied.distributed.comm.world import world
 from paddle_embodied.distributed.sharding.models import engines_of
-from paddle_embodied.distributed.sharding.optimizer import OptimizerState
+from paddle_embodied.distributed.sharding.optimizer import STATE_OWNERS
 from paddle_embodied.distributed.sharding.refusals import refuse_unless
 from paddle_embodied.ops import internals
 
@@ -126,8 +126,8 @@ def load_state_dict(
             else:
                 holder[key] = saved[name]
     for state in (state_dict, *state_dict.values()):
-        if isinstance(state, OptimizerState):
-            state.optimizer.set_state_dict(state)
+        if id(state) in STATE_OWNERS:
+            STATE_OWNERS[id(state)].set_state_dict(state)
 
 
 def _shape(value: Any) -> list[int] | None:
