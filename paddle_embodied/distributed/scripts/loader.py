@@ -32,9 +32,13 @@ _IF_OWN = "If each rank has its own, wrap the loader in dist.shard_dataloader(lo
 
 class Piece(NamedTuple):
     batch: Any
-    share: Share
+    share: Share | None  # None for a batch that has been handed over before
     indices: Any = None  # of the whole batch
     are_rows: bool = True  # its tensors are rows of those that one process would get
+
+
+def _share_of(batch: Any) -> Share | None:
+    return next((tensor.batch_share for tensor in leaves(batch, Tensor)), None)
 
 
 class ShardedLoader:
@@ -91,6 +95,9 @@ class ShardedLoader:
         return batch
 
     def _handed_over(self, piece: Piece) -> Any:
+        if piece.share is None:
+            script().shares.note_batch(piece.batch, _share_of(piece.batch) or Share())
+            return self._checked(replicate_batch(piece.batch, self.mesh))
         # New objects, since a source may give the same ones again, and in another role.
         with interception.untracked():
             batch = map_leaves(lambda x: _same_values(x) if isinstance(x, Tensor) else x, to_tensors(piece.batch))
@@ -115,6 +122,8 @@ class ShardedLoader:
             head = list(itertools.islice(listed, 1))  # samplers shuffle when first asked
         listed = itertools.chain(head, listed)
         if not has_indices(self.source):
+            if (share := _share_of(head)) and not share.is_whole:  # a list of what a plain loader gave this rank
+                return (Piece(batch, None) for batch in listed)
             if len(world().count_objects("the loader's first batch", fingerprint(head))) == 1:
                 return self._split_batches(listed)
             return self._own_if_meant("The ranks' loaders give different batches.", listed)
