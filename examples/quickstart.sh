@@ -9,8 +9,6 @@ run="${RUN:-outputs/quickstart}"
 
 resume=(--no-resume)
 [ -e "$run/run.json" ] && resume=(--resume)
-# A run that the first release started goes on with that release's recipe.
-grep -qs '"optimizer": "AdamW"' "$run/run.json" && resume+=(--optimizer AdamW --lr-base 2e-3 --train-iters 3300)
 paddle-embodied train --nproc 2 -c examples/quickstart.yaml --output-dir "$run" "${resume[@]}" "$@"
 
 rm -rf "$run/eval"

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from unittests.mock_hub import serving_hub, stand_in_for_the_hub
+
+stand_in_for_the_hub()  # so that no test, and no process that it starts, can reach a real hub
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("PADDLE_EMBODIED_CPU_BFLOAT16", "0")  # so that every processor gives the same figures
 os.environ.setdefault(
@@ -57,7 +60,5 @@ def tiny_run(tmp_path_factory):
 @pytest.fixture
 def hub(tmp_path_factory):
     """A mock Hugging Face hub. `hub.add("owner/name", folder)` publishes a folder."""
-    from unittests.mock_hub import serving_hub
-
     with serving_hub(tmp_path_factory.mktemp("hub_cache")) as mock:
         yield mock

@@ -1,18 +1,22 @@
 """A Hugging Face hub on loopback, for the real `huggingface_hub` client. It serves local folders and logs downloads."""
 
 import contextlib
+import functools
 import hashlib
 import http.server
 import json
+import os
 import re
+import sys
 import threading
 import urllib.parse
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
-_INFO = re.compile(r"/api/(?P<kind>model|dataset)s/(?P<repo>[^/]+/[^/]+)(?:/revision/(?P<revision>[^/]+))?")
+_INFO = re.compile(
+    r"/api/(?P<kind>model|dataset)s/(?P<repo>[^/]+/[^/]+)(?:/(?P<part>revision|tree)/(?P<revision>[^/]+)/?)?"
+)
 _FILE = re.compile(r"/(?:(?P<kind>dataset)s/)?(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 
 
@@ -51,6 +55,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         commit, folder = revisions[revision]
         if asked.re is _INFO:
             files = [file for file in folder.rglob("*") if file.is_file()]
+            if asked["part"] == "tree":
+                entries = [
+                    {
+                        "type": "file",
+                        "path": str(file.relative_to(folder)),
+                        "size": file.stat().st_size,
+                        "oid": hashlib.sha1(file.read_bytes()).hexdigest(),
+                    }
+                    for file in files
+                ]
+                return self.reply(200, json.dumps(entries).encode())
             siblings = [{"rfilename": str(file.relative_to(folder)), "size": file.stat().st_size} for file in files]
             return self.reply(200, json.dumps({"id": asked["repo"], "sha": commit, "siblings": siblings}).encode())
         if asked["repo"] in hub.gated:
@@ -71,19 +86,25 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return self.reply(200, body, **headers)
 
 
+@functools.cache
+def stand_in_for_the_hub():
+    """Call it before the hub's library is imported. Some of its releases read the address only once."""
+    assert "huggingface_hub.constants" not in sys.modules
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    server.hub = MockHub()
+    os.environ |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1,localhost"}
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
 @contextlib.contextmanager
 def serving_hub(cache):
-    """While it lasts, this process and its children use the mock, with an empty download cache."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, pytest.MonkeyPatch.context() as patch:
-        server.hub, url = MockHub(), f"http://127.0.0.1:{server.server_port}"
-        for name, value in {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(cache), "NO_PROXY": "127.0.0.1"}.items():
-            patch.setenv(name, value)
-        patch.setattr(constants, "ENDPOINT", url)
-        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    """A hub with no repositories yet, and an empty download cache for this process and its children."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stand_in_for_the_hub(), "hub", MockHub())
+        patch.setenv("HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
-        patch.setattr(constants, "HF_HUB_OFFLINE", False)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server.hub
-        finally:
-            server.shutdown()
+        yield stand_in_for_the_hub().hub

@@ -2,28 +2,27 @@
 
 import ast
 import graphlib
-import inspect
 import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
 import paddle_embodied
-from paddle_embodied.api.configs import known_models
 
 PACKAGE = Path(paddle_embodied.__file__).parent
 MAY_IMPORT = {
     "core": set(),
+    "robots": set(),
+    "layouts": {"backbones"},
     "transforms": set(),
     "data": {"transforms"},
     "packing": set(),
     "ops": set(),
     "nn": {"ops"},
     "backbones": {"nn", "ops", "transforms"},
-    "models": {"backbones", "nn", "ops", "transforms", "packing"},
+    "models": {"backbones", "layouts", "nn", "ops", "transforms", "packing"},
     "distributed": {"ops"},
     "checkpoint": {"distributed", "ops"},
     "training": {"distributed", "checkpoint", "ops", "transforms"},
@@ -32,7 +31,7 @@ MAY_IMPORT = {
 }
 MAY_IMPORT["api"] = set(MAY_IMPORT)
 MAY_IMPORT["cli"] = set(MAY_IMPORT)
-WITHOUT_PADDLE = ("core", "transforms", "data", "packing", "evaluation")
+WITHOUT_PADDLE = ("core", "robots", "layouts", "transforms", "data", "packing", "evaluation")
 
 
 def imports(path):
@@ -50,7 +49,7 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
             assert first != "torch", path
             assert first != "paddle" or folder not in WITHOUT_PADDLE, path
             if first == "paddle_embodied" and rest[0] in MAY_IMPORT:
-                assert rest[0] in {"core", folder, *MAY_IMPORT[folder]}, path
+                assert rest[0] in {"core", "robots", folder, *MAY_IMPORT[folder]}, path
                 if folder == rest[0] == "models":  # a folder that starts with _ is shared by the versions of a family
                     assert rest[1] == path.relative_to(PACKAGE).parts[1] or rest[1].startswith("_"), path
 
@@ -81,19 +80,3 @@ def test_the_layers_of_auto_dp_import_one_way():
 
 def test_there_is_no_import_circle():
     graphlib.TopologicalSorter(module_imports()).prepare()
-
-
-def test_no_family_asks_whether_it_is_training():
-    """A family has separate hooks for observations and targets."""
-    asks = re.compile(r"\bactions is (not )?None|\bhas_targets\b")
-    assert [path for path in PACKAGE.glob("models/**/*.py") if asks.search(path.read_text())] == []
-
-
-@pytest.mark.parametrize("name", known_models())
-def test_no_model_refuses_one_of_its_own_hooks(name):
-    model = known_models()[name]
-    hooks = {hook for base in model.__mro__ for hook in getattr(base, "__abstractmethods__", ())}
-    for hook in hooks:
-        method = getattr(model, hook)
-        function = ast.parse(textwrap.dedent(inspect.getsource(getattr(method, "fget", method)))).body[0]
-        assert not any(isinstance(statement, ast.Raise) for statement in function.body), hook

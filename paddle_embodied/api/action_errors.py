@@ -2,7 +2,6 @@
 
 import collections
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +40,7 @@ class ActionErrors:
         for group in self._groups:
             requests = [self._request(index) for index in group]
             for index, request, chunk in zip(group, requests, self.runner.predict(requests), strict=True):
-                errors = self._errors(index, request.applied(chunk))
+                errors = self._errors(index, request.inverse(chunk))
                 sums[request.sample.embodiment] += float(errors.sum(dtype=np.float64))
                 counts[request.sample.embodiment] += errors.size
         return sums, counts
@@ -65,9 +64,9 @@ class ActionErrors:
 
     def _errors(self, index: int, predicted: np.ndarray) -> np.ndarray:
         """Up to the end of the episode."""
-        place, family = self.source.place(index), self.source.family
+        place = self.source.place(index)
         steps = np.arange(place.step, min(place.step + len(predicted), place.length))
-        columns: Sequence[int] = family.predicted_columns(family.robots[place.scan.robot.embodiment])
+        columns = self.runner.family.embodiments[place.scan.robot.embodiment].predicted_columns
         recorded = place.scan.rows("actions", place.episode, steps)
         assert recorded is not None
         return np.abs(predicted[: len(steps)] - recorded[:, list(columns)])

@@ -13,15 +13,18 @@ import numpy as np
 import paddle
 
 import paddle_embodied.training  # noqa: F401  (it registers the default trainer)
-from paddle_embodied.api import inheriting, policies
+from paddle_embodied.api import policies
 from paddle_embodied.api.action_errors import ActionErrors
+from paddle_embodied.api.configs import family_class, name_of
 from paddle_embodied.api.datasets import RunData, open_run_data
 from paddle_embodied.api.encoders import Encoders
-from paddle_embodied.api.origin import Origin, resumed_origin
+from paddle_embodied.api.inheriting import starting_origin
+from paddle_embodied.api.origin import config_of, resumed_origin
 from paddle_embodied.api.previews import preview_hooks
-from paddle_embodied.checkpoint.description import Description
+from paddle_embodied.api.resuming import changed_run_settings
 from paddle_embodied.checkpoint.exporting import write_adapter
 from paddle_embodied.checkpoint.matching import Matched
+from paddle_embodied.checkpoint.native import write_description
 from paddle_embodied.checkpoint.reading import Checkpoint
 from paddle_embodied.checkpoint.retention import Retention
 from paddle_embodied.checkpoint.saving import Saver
@@ -30,8 +33,9 @@ from paddle_embodied.core.encoders import Encode
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.files import write_json
+from paddle_embodied.core.layouts import Origin
 from paddle_embodied.core.model import Model
-from paddle_embodied.core.registry import TRAINERS, canonical
+from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, SampleSource
 from paddle_embodied.data.chains import episodes_in, sample_weights_of
 from paddle_embodied.data.feature_cache import FeatureCache
@@ -71,9 +75,8 @@ def assemble(config: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     _prepare_device(training)
     origin = _origin_of_run(config, folder)
     data = open_run_data(config, tokenizer, origin, is_first=ranks.rank == 0)
-    _check_slots(data.family, origin)
     policy = trainable_policy(data.family, training)
-    scored = _episodes_to_score(data, policy)
+    scored = _episodes_to_score(data)
     preparing.enable_recomputation(policy, training)
     matched = policies.match_for_training(origin, policy, data.family)
     batches = _open_batches(data, origin)
@@ -101,40 +104,26 @@ def _prepare_device(training: TrainingConfig) -> None:
 def _origin_of_run(config: RunConfig, folder: Path) -> Origin:
     checkpoint = run_folder.checkpoint_to_resume(folder, world()) if config.training.resume else None
     if checkpoint is None:
-        return inheriting.starting_origin(config)
+        return starting_origin(config)
     origin = resumed_origin(checkpoint)
-    assert origin.saved is not None
     require(
-        canonical(origin.saved.config.model.model_type) == canonical(config.model.model_type),
-        f"{origin.name} was trained with another model.model_type, {origin.model_type}. Resume with that one.",
+        origin.family is family_class(config.model.model_type),
+        f"{origin.name} was trained with another model.model_type, {name_of(origin.family)}. Resume with that one.",
     )
     require(
-        origin.saved.config.training.save_training_state,
+        config_of(origin).training.save_training_state,
         f"{origin.name} has no optimizer state. Start a new run from it with --pretrained-checkpoint.",
     )
-    changed = [key for keys in inheriting.changed_run_settings(config, origin).values() for key in keys]
+    changed = [key for keys in changed_run_settings(config, origin).values() for key in keys]
     logger.info(f"Resuming from {origin.name}" + (f", with new {brief(changed)}." if changed else "."))
     return origin
 
 
-def _check_slots(model: Model, origin: Origin) -> None:
-    """Where robots have weights of their own, each must continue from those that it had."""
-    if origin.saved is None or origin.resumed:
-        return
-    earlier = origin.saved.model().slot_settings()
-    moved = [
-        f"{setting}={earlier[name][1]}"
-        for name, (setting, slot) in model.slot_settings().items()
-        if name in earlier and earlier[name][1] != slot
-    ]
-    require(not moved, f"A robot of {origin.name} would start from another's weights. Add {' '.join(moved)}")
-
-
-def _episodes_to_score(data: RunData, policy: Any) -> Windows | None:
+def _episodes_to_score(data: RunData) -> Windows | None:
     """The held-out samples whose actions a validation predicts. A feature cache leaves it no encoders to do that."""
     training = data.config.training
     has_cache = getattr(data.config.data, "feature_cache", None)
-    can_score = training.eval_action_samples and hasattr(policy, "predict") and not has_cache
+    can_score = training.eval_action_samples and not has_cache
     scored = episodes_in(data.held_out) if can_score else None
     if training.keep_best:
         require(data.held_out, "--keep-best needs held-out data. Add --validation-episodes or data.validation_ids.")
@@ -184,7 +173,7 @@ class Batches:
 def _open_batches(data: RunData, origin: Origin) -> Batches:
     pipeline = Pipeline(data.family, data.statistics, augmentation=data.config.data.augmentation)
     encoders = Encoders(data.family)
-    if origin.saved and (changed := encoders.changed_since(origin.saved.folder)):
+    if origin.folder and (changed := encoders.changed_since(origin.folder)):
         message = f"{origin.name} was trained with other weights in its frozen encoders: {brief(changed)}."
         require(not origin.resumed, f"{message} Restore those.")
         logger.warning(message)
@@ -210,7 +199,7 @@ def _shard(policy: Any, matched: Matched | None, training: TrainingConfig, mesh:
 def _batch_size(config: RunConfig, origin: Origin, ranks: int) -> int:
     """A resumed run keeps its global batch on any number of ranks, unless the user asks for another."""
     if origin.resumed:
-        changed = inheriting.changed_run_settings(config, origin)["training"]
+        changed = changed_run_settings(config, origin)["training"]
         if not {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"} & set(changed):
             return origin.resumed.state["batch_size"]
     return config.training.samples_per_step(ranks)
@@ -262,8 +251,8 @@ class Run:
 
     def _describe(self, folder: Path, weights: Checkpoint) -> None:
         data, family = self.data, self.data.family
-        robots, episodes = list(family.robots.values()), (data.earlier_episodes, data.own_episodes)
-        Description(self.config.to_dict(), robots, data.statistics, "native", *episodes).write(folder, family.tokenizer)
+        history = self.origin.replace(trained_on=data.earlier_episodes, own_episodes=data.own_episodes)
+        write_description(folder, self.config, family, history)
         self.batches.encoders.describe(folder)
         if self.config.training.use_lora:
             trained = self.trainer.optimizer.trained_names
@@ -279,7 +268,7 @@ class Run:
         optimizer, earlier = trainer.optimizer, self.origin.resumed
         frozen = optimizer.shapes.keys() - optimizer.trained_names if training.use_lora else set()
         # Another --dtype may have rounded them.
-        is_same_type = self.origin.saved and self.origin.saved.config.training.dtype == training.dtype
+        is_same_type = earlier and self.origin.sections["training"]["dtype"] == training.dtype
         written = earlier.frozen_files if earlier and is_same_type and earlier.frozen_names == frozen else None
         return Saver(self.folder, optimizer, slots, self._describe, retention, frozen, written)
 

@@ -34,12 +34,16 @@ def family_class(model_type: object) -> type[Model]:
     return MODELS[name]
 
 
+def name_of(family: type[Model]) -> str:
+    return next(name for name, entry in MODELS.entries.items() if entry is family)
+
+
 def known_models() -> dict[str, type[Model]]:
     """The shipped ones, then those that the user has imported."""
     return {name: family_class(name) for name in (*_shipped_families(), *MODELS.entries)}
 
 
-def plain_config_values(model_type: str) -> dict[str, Any]:
+def base_config_values(model_type: str) -> dict[str, Any]:
     """The `model:` section of a family's config at its published size, if it ships one."""
     path = shipped_configs().get(model_type)
     return {"model": (read_config_file(path)["model"] if path else {}) | {"model_type": model_type}}
@@ -66,15 +70,22 @@ def load_config(source: str | os.PathLike[str], *dotlist: str, **training: Any) 
     # NAME, NAME_tiny and NAME_bench only pick a size. A checkpoint's own settings take the place of theirs.
     name = canonical(config.model.model_type)
     sizes = [file for stem, file in shipped_configs().items() if stem in (name, f"{name}_tiny", f"{name}_bench")]
-    chosen = merge(read_config_file(path, leave_out=sizes), overrides)
-    shipped = None if "augmentation" in chosen.get("data", {}) else config.data.augmentation
-    return dataclasses.replace(config, choices=Choices(chosen.get("model", {}), config.model, shipped))
+    given = merge(read_config_file(path, leave_out=sizes), overrides)
+    shipped = None if "augmentation" in given.get("data", {}) else config.data.augmentation
+    return dataclasses.replace(config, choices=Choices(given.get("model", {}), config.model, shipped))
 
 
-def chosen_model_settings(config: RunConfig) -> dict[str, Any]:
+def given_model_settings(config: RunConfig) -> dict[str, Any]:
     """The `model:` keys that the user set: in a YAML file, on the command line, or in Python."""
     now = dataclasses.asdict(config.model)
     if config.choices is None:
         return now
     loaded = dataclasses.asdict(config.choices.loaded)
-    return {**config.choices.model, **{key: value for key, value in now.items() if loaded.get(key) != value}}
+    return as_built(config.choices.model, now) | {key: value for key, value in now.items() if loaded.get(key) != value}
+
+
+def as_built(given: Mapping[str, Any], built: Mapping[str, Any]) -> dict[str, Any]:
+    """The given keys, with the values that their text stands for."""
+    return {
+        key: as_built(value, built[key]) if isinstance(value, Mapping) else built[key] for key, value in given.items()
+    }

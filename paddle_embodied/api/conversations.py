@@ -9,10 +9,11 @@ from paddle_embodied.api import policies
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.layouts import RobotSettings
 from paddle_embodied.core.processors import CoTrainingProcessor
-from paddle_embodied.packing.conversations import PLACEHOLDER, Conversation, Turn
+from paddle_embodied.packing.conversations import Conversation, Turn
 from paddle_embodied.packing.image_rules import ImageLimits
 from paddle_embodied.packing.pipeline import PackSettings, pack, rejects_path, verify
 from paddle_embodied.packing.processor import ChatProcessor
+from paddle_embodied.packing.row_layouts import PLACEHOLDER
 
 __all__ = ["Chat", "ChatProcessor", "ImageLimits", "PackSettings", "pack", "rejects_path", "verify"]
 
@@ -22,14 +23,14 @@ class Chat:
 
     def __init__(self, source: policies.PathLike, settings: Sequence[str] = ()) -> None:
         """`settings` are such as `model.images.longest_edge=1024`."""
-        stored = policies.open_stored(source, settings)
-        kind = stored.config.model.model_type
-        writes = kind == "vlm" or getattr(getattr(stored.config.model, "text", None), "head", False)
+        origin, model = policies.open_stored(source, settings)
+        kind = model.config.model_type
+        writes = kind == "vlm" or getattr(getattr(model.config, "text", None), "head", False)
         require(writes, f"{source} is a {kind} model, which predicts actions. Use `paddle-embodied serve`.")
-        require(stored.request.robot == RobotSettings(), "Text needs no robot. Leave the robot.* settings out.")
-        self.family: Any = stored.model
+        require(origin.request.robot == RobotSettings(), "Text needs no robot. Leave the robot.* settings out.")
+        self.family: Any = model
         self.processor: Any = self.family.tokenizer  # read before the weights, so that its faults show at once
-        self.policy = policies.load_network(stored)
+        self.policy = policies.load_network(origin, model)
 
     def ask(
         self,

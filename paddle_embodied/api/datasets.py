@@ -3,23 +3,21 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paddle_embodied.api import inheriting
-from paddle_embodied.api.configs import family_class
-from paddle_embodied.api.data_settings import with_settings_from_data
-from paddle_embodied.api.origin import Origin
-from paddle_embodied.api.resuming import with_kept_data_settings
+from paddle_embodied.api.configs import family_class, given_model_settings
+from paddle_embodied.api.inheriting import choose_statistics, settle_config, settle_robots, with_known_widths
+from paddle_embodied.api.origin import config_of, tokenizer_source
+from paddle_embodied.api.resuming import earlier_episodes, with_kept_data_settings
 from paddle_embodied.core.config import MixedDataset, ReaderConfig, RunConfig
-from paddle_embodied.core.conventions import Conventions, shown_by_data
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import brief, require
-from paddle_embodied.core.family import Family
+from paddle_embodied.core.layouts import Origin
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import (
     CONVERSATIONS,
@@ -30,9 +28,8 @@ from paddle_embodied.core.processors import (
     Processor,
     Sources,
 )
-from paddle_embodied.core.sample import Robot, SampleSource
+from paddle_embodied.core.sample import Robot, SampleSource, is_wrist_camera
 from paddle_embodied.core.settings import build
-from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.data import opening
 from paddle_embodied.data.chains import Chain, chained, episodes_in
 from paddle_embodied.data.dataset import Dataset
@@ -45,6 +42,9 @@ from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.data.summaries import compute_statistics
 from paddle_embodied.data.windows import Part, Windows
 from paddle_embodied.packing.rows import hold_out_rows
+from paddle_embodied.robots.conventions import Conventions, shown_by_data
+from paddle_embodied.robots.matching import Match
+from paddle_embodied.robots.statistics import Statistics
 
 logger = logging.getLogger(__name__)
 
@@ -88,9 +88,12 @@ class RunData:
     held_out: SampleSource | None
     sizes: Sequence[int]  # of the training source's datasets
     weights: Sequence[float] | None = None
-    statistics: Statistics = dataclasses.field(default_factory=dict)
     earlier_episodes: Sequence[EpisodeRecord] = ()  # what the weights have been trained on before
     own_episodes: Sequence[EpisodeRecord] = ()
+
+    @property
+    def statistics(self) -> Statistics:
+        return self.family.statistics
 
     def sampler(self, batch_size: int, offset: int = 0) -> Sampler:
         """The order of the training samples. `offset` is as `Sampler` has it."""
@@ -110,52 +113,79 @@ def open_run_data(
     config: RunConfig, tokenizer: Any = None, origin: Origin | None = None, is_first: bool = True
 ) -> RunData:
     """Checks the data and reports what is odd in it. One process, `is_first`, tidies the frame cache."""
-    origin, kind = origin or Origin(), family_class(config.model.model_type)
-    if learns_from_episodes(kind):
+    origin = origin or Origin()
+    if EPISODES in family_class(config.model.model_type).sample_kinds:
         return _open_episodes(config, tokenizer, origin, is_first)
-    config, model = build_model(config, [], origin, tokenizer)
-    processor = model.processor(kind.sample_kinds[0])
-    if isinstance(processor, ConversationProcessor):
-        sources: Sources | None = processor.open_sources(config)
-    else:
-        sources = kind.own_sources(config)  # type: ignore[attr-defined]
-    if sources is None:
-        return _open_episodes(config, tokenizer, origin, is_first)
-    return RunData(config, model, processor, *sources, [len(sources[0])])
+    config, model, _ = plan_model(config, [], origin, tokenizer)
+    processor = model.processor(CONVERSATIONS)
+    assert isinstance(processor, ConversationProcessor)
+    train, held_out = processor.open_sources(config)
+    return RunData(config, model, processor, train, held_out, [len(train)])
 
 
-def learns_from_episodes(kind: type[Model]) -> bool:
-    """False for a model of conversations, and for a family that brings its own sources."""
-    has_own_sources = issubclass(kind, Family) and kind.own_sources.__func__ is not Family.own_sources.__func__  # type: ignore[attr-defined]
-    return EPISODES in kind.sample_kinds and not has_own_sources
-
-
-def build_model(asked: RunConfig, robots: Sequence[Robot], origin: Origin, tokenizer: Any) -> tuple[RunConfig, Model]:
-    """The config with the origin's model settings, and the model that it describes."""
-    inherited = inheriting.inherit_model_settings(asked, origin)
-    config = with_settings_from_data(inherited, robots)
-    require(
-        not origin.resumed or config.model == inherited.model,
-        f"The `data:` section would change what {origin.name} predicts. Resume with the run's own settings, or start a "
-        "new run from it with --pretrained-checkpoint.",
-    )
-    source = inheriting.tokenizer_source(config, origin) if tokenizer is None else tokenizer
-    model = family_class(config.model.model_type)(config.model, robots, source)
+def plan_model(
+    asked: RunConfig, robots: Sequence[Robot], origin: Origin, tokenizer: Any
+) -> tuple[RunConfig, Model, list[Match]]:
+    """The settled config, and its model for these robots, which have no statistics from the data yet."""
+    config = settle_config(asked, origin)
+    matches = settle_robots(robots, config, given_model_settings(asked), origin)
+    kind, embodiments = family_class(config.model.model_type), [item.embodiment for item in matches]
+    config = with_known_widths(config, kind(config.model, embodiments), origin)
+    model = kind(config.model, embodiments, tokenizer_source(config, origin) if tokenizer is None else tokenizer)
     if not origin.resumed:
         model.check_new_run()
-    return config, model
+    return dataclasses.replace(config, model=model.config), model, matches
+
+
+def _measured(
+    planned: Model, matches: Sequence[Match], parts: Sequence[Part], config: RunConfig, origin: Origin
+) -> Model:
+    """The same model, whose robots have their statistics, and the conventions that follow from those."""
+    is_kept = config.training.statistics != "checkpoint" or any(
+        item.known and item.known.statistics for item in matches
+    )
+    require(
+        is_kept, f"--statistics checkpoint cannot be honoured: {origin.name} has none for these robots. Leave it out."
+    )
+    computed = {} if origin.resumed else compute_statistics(Windows(parts, planned.episodes, FrameCache(0)))
+    embodiments = []
+    for item in matches:
+        own = item.embodiment
+        if not origin.resumed:
+            planned.check_data(own.robot, computed[own.name])
+            own = own.replace(statistics=choose_statistics(item, computed[own.name], planned, config, origin))
+        for kind, summary in own.statistics.items():
+            if kind in ("state", "action") and (flat := np.flatnonzero(summary.flat).tolist()):
+                logger.warning(f"{own.name}: {kind} dimensions {brief(flat, 40)} never change.")
+        flip = next(part.scan.dataset.config.flip for part in parts if part.scan.robot.embodiment == own.name)
+        shown = config.data.conventions.over(shown_by_data(flip, own.statistics))
+        embodiments.append(own.with_conventions(Conventions(), above=shown))
+    return type(planned)(config.model, embodiments, planned.tokenizer_source)
+
+
+def _warn_of_wrist_view(robot: Robot) -> None:
+    cameras = list(robot.cameras)
+    fixed = [name for name in cameras if not is_wrist_camera(name)]
+    if fixed and cameras[0] not in fixed:
+        better = ",".join([*fixed, *(name for name in cameras if name not in fixed)])
+        logger.warning(
+            f"{cameras[0]} looks like a wrist camera, and comes first, where pretrained models expect the main view. "
+            f"To put {fixed[0]} there, set data.cameras=[{better}]"
+        )
 
 
 def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: bool) -> RunData:
-    if origin.resumed and origin.saved:
-        asked = with_kept_data_settings(asked, origin.saved.config, warn=True)
-    earlier = inheriting.earlier_episodes(asked, origin)
+    if origin.resumed:
+        asked = with_kept_data_settings(asked, config_of(origin), warn=True)
+    earlier = earlier_episodes(asked, origin)
     train_parts, held_parts = split_parts(asked.data, asked.training, earlier, origin.robots, bool(origin.resumed))
     report_warnings(train_parts)
-    robots = robots_of(train_parts)
-    origin = origin.for_data(robots, asked.model)
-    is_order_chosen = any(part.scan.dataset.config.cameras is not None for part in train_parts)
-    config, model = build_model(asked, inheriting.align_cameras(robots, origin, is_order_chosen), origin, tokenizer)
+    config, planned, matches = plan_model(asked, robots_of(train_parts), origin, tokenizer)
+    if all(part.scan.dataset.config.cameras is None for part in train_parts):
+        for item in matches:
+            if not item.known:
+                _warn_of_wrist_view(item.embodiment.robot)
+    model = _measured(planned, matches, train_parts, config, origin)
     processor = model.episodes
     cache_settings = config.data.frame_cache_gb, config.data.jpeg_quality
     cache = FrameCache(*cache_settings, evicts=config.data.shuffle_window is not None)
@@ -165,14 +195,6 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
     train = Windows(train_parts, processor, cache)
     report_inputs(train, config.data)
     train.sample_weights()  # a dataset that has no frame left is refused now
-    if origin.resumed:
-        inheriting.check_same_robots(robots, origin)
-        statistics = origin.statistics
-    else:
-        statistics = inheriting.choose_statistics(compute_statistics(train), model, asked, origin)
-    _report_flat_dimensions(statistics)
-    # Conventions are read off the statistics, so they are known only now. Nothing in a model depends on them.
-    model.robots.update(_with_conventions(model.robots, train_parts, statistics, config, origin))
     texts = [_open_conversations(entry, model, config) for entry in conversation_entries(config.data)]
     shares = [*(part.weight for part in train_parts), *(entry.weight for entry in conversation_entries(config.data))]
     weights = [share for share in shares if share is not None] or None
@@ -184,7 +206,7 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
     whole = Chain([train, *(rows for rows, _ in texts)]) if texts else train
     sizes = [*train.part_sizes, *(len(rows) for rows, _ in texts)]
     own = [record_of(part) for part in train_parts]
-    return RunData(config, model, processor, whole, held_out, sizes, weights, statistics, earlier, own)
+    return RunData(config, model, processor, whole, held_out, sizes, weights, earlier, own)
 
 
 def _with_marks(part: Part, processor: EpisodeProcessor) -> Part:
@@ -204,24 +226,3 @@ def _open_conversations(entry: MixedDataset, model: Model, config: RunConfig) ->
     rows = reader.open_conversations(entry.path, training.num_workers)
     logger.info(f"{Path(entry.path).name}: {len(rows):,} rows of conversations")
     return hold_out_rows(rows, training.validation_episodes)
-
-
-def _with_conventions(
-    robots: Mapping[str, Robot], parts: Sequence[Part], statistics: Statistics, config: RunConfig, origin: Origin
-) -> dict[str, Robot]:
-    """`data.conventions` comes first, then what the data shows, then what the origin knew of the robot."""
-    known = {robot.embodiment: robot.conventions for robot in origin.robots}
-    completed = {}
-    for name, robot in robots.items():
-        reading = next(part.scan.dataset.config for part in parts if part.scan.robot.embodiment == name)
-        shown = shown_by_data(reading.flip, statistics[name])
-        conventions = config.data.conventions.over(shown).over(known.get(name, Conventions()))
-        completed[name] = dataclasses.replace(robot, conventions=conventions)
-    return completed
-
-
-def _report_flat_dimensions(statistics: Statistics) -> None:
-    for embodiment, summaries in statistics.items():
-        for kind in ("state", "action"):
-            if kind in summaries and (flat := np.flatnonzero(summaries[kind].flat).tolist()):
-                logger.warning(f"{embodiment}: {kind} dimensions {brief(flat, 40)} never change.")

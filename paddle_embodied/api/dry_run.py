@@ -21,12 +21,12 @@ from paddle_embodied.core.encoders import Encode, Pending
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import EpisodeProcessor
 from paddle_embodied.core.sample import Draw, Robot, Sample
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.ops import internals, native, precision
 from paddle_embodied.ops.activation import ACTIVATIONS
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.ops.graphs import layout_of
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 
 _BFLOAT16_KERNELS = ("linear_forward", "attention_forward", "activation")  # whose inputs and results autocast narrows

@@ -9,13 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from paddle_embodied.api import policies
-from paddle_embodied.api.origin import PathLike
-from paddle_embodied.checkpoint.description import Description
+from paddle_embodied.api.encoders import Encoders
+from paddle_embodied.api.origin import PathLike, config_of
 from paddle_embodied.checkpoint.exporting import MODEL_FILE, own_tensors, save_tensors, upstream_tensors
+from paddle_embodied.checkpoint.native import write_description
 from paddle_embodied.checkpoint.reading import MANIFEST
 from paddle_embodied.core import advantage
+from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, brief, require, unknown
-from paddle_embodied.core.layouts import Export, WritableLayout
+from paddle_embodied.core.layouts import Export, Origin, WritableLayout
+from paddle_embodied.core.model import Model
 
 OUR_LAYOUTS = ("native", "upstream")
 
@@ -31,12 +34,13 @@ def export(
     require(
         not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} already exists. Choose another --out."
     )
-    stored = policies.open_stored(source, settings, averaged=weights != "raw")
-    _check_weights_choice(weights, stored)
-    writer = None if layout in OUR_LAYOUTS else _foreign_layout(layout, stored)
-    origin, model = stored.origin, stored.model
+    origin, model = policies.open_stored(source, settings, averaged=weights != "raw")
+    config = dataclasses.replace(config_of(origin), model=model.config)
+    embodiment = origin.request.robot.embodiment
+    _check_weights_choice(weights, origin, config)
+    writer = None if layout in OUR_LAYOUTS else _foreign_layout(layout, model)
     require(
-        writer or not (origin.saved and stored.request.robot.embodiment),
+        writer or not (origin.sections and embodiment),
         f"--layout {layout} keeps every robot. Leave robot.embodiment out.",
     )
     require(
@@ -48,49 +52,39 @@ def export(
     matched = policies.match_whole(origin, policy, model)
     own = own_tensors(matched.shapes, matched.read)
     tensors = own if layout == "native" else upstream_tensors(own, model.weight_map(policy))
-    encoders = stored.encoders()
+    encoders = Encoders(model, origin.folder)
     with _new_folder(out) as folder:
         if writer is None:
-            _description(stored, layout).write(folder, model.tokenizer)
+            write_description(folder, config, model, origin, layout)
             save_tensors(folder / MODEL_FILE, tensors, sharded=True)
             encoders.export(folder)
         else:
             encoder_tensors = functools.partial(encoders.tensors, upstream=True)
-            embodiment = stored.request.robot.embodiment
             writer.write(
-                Export(model, origin.statistics, tensors, encoder_tensors, save_tensors, out, embodiment), folder
+                Export(model, model.statistics, tensors, encoder_tensors, save_tensors, out, embodiment), folder
             )
     return out
 
 
-def _check_weights_choice(weights: str | None, stored: policies.Stored) -> None:
+def _check_weights_choice(weights: str | None, origin: Origin, config: RunConfig) -> None:
     if weights not in (None, "ema", "raw"):
         raise unknown("value of --weights", weights, ("ema", "raw"))
-    saved, name = stored.origin.saved, stored.origin.name
+    name = origin.name
     if weights is not None:
-        is_checkpoint = saved is not None and (saved.folder / MANIFEST).exists()
+        is_checkpoint = origin.folder and (origin.folder / MANIFEST).exists()
         require(is_checkpoint, f"{name} holds one set of weights. Leave --weights out, or export from the run.")
     require(
-        weights != "ema" or stored.config.training.ema_decay is not None,
+        weights != "ema" or config.training.ema_decay is not None,
         f"{name} has no moving average: it was trained without --ema-decay. Leave --weights out.",
     )
 
 
-def _foreign_layout(name: str, stored: policies.Stored) -> WritableLayout:
-    writable = {layout.name: layout for layout in stored.model.layouts if isinstance(layout, WritableLayout)}
+def _foreign_layout(name: str, model: Model) -> WritableLayout:
+    writable = {layout.name: layout for layout in model.layouts if isinstance(layout, WritableLayout)}
     if name not in writable:
         choices = brief([*OUR_LAYOUTS, *writable])
-        raise UserError(f"Unknown layout '{name}' for {stored.config.model.model_type}. Choose from: {choices}.")
+        raise UserError(f"Unknown layout '{name}' for {model.config.model_type}. Choose from: {choices}.")
     return writable[name]
-
-
-def _description(stored: policies.Stored, layout: str) -> Description:
-    origin = stored.origin
-    described = Description(stored.config.to_dict(), origin.robots, origin.statistics, layout, origin.trained_on)
-    if origin.saved is None:
-        return described
-    before = origin.saved.description
-    return dataclasses.replace(described, earlier_episodes=before.earlier_episodes, own_episodes=before.own_episodes)
 
 
 @contextlib.contextmanager

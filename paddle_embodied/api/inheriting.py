@@ -1,65 +1,58 @@
-"""What a run takes over from its origin: model settings, camera order and statistics."""
+"""What a run takes over from its origin: the network's settings and, for the robots that it knows, theirs."""
 
 import dataclasses
 import functools
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from paddle_embodied.api.configs import chosen_model_settings, family_class
-from paddle_embodied.api.origin import Origin, open_origin, require_complete
-from paddle_embodied.api.resuming import with_kept_data_settings
-from paddle_embodied.core.config import ModelConfig, RunConfig
+from paddle_embodied.api.configs import family_class, given_model_settings, name_of
+from paddle_embodied.api.origin import open_origin, require_complete
+from paddle_embodied.core.config import DataConfig, ModelConfig, ReaderConfig, RunConfig
 from paddle_embodied.core.config_files import merge
-from paddle_embodied.core.episode_records import EpisodeRecord
-from paddle_embodied.core.errors import UserError, brief, require
+from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Family
-from paddle_embodied.core.layouts import Request
+from paddle_embodied.core.files import as_json
+from paddle_embodied.core.layouts import Origin, Request
 from paddle_embodied.core.model import Model
-from paddle_embodied.core.registry import canonical
-from paddle_embodied.core.sample import Robot, is_wrist_camera
+from paddle_embodied.core.processors import EPISODES
+from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import build
-from paddle_embodied.core.statistics import Statistics, Summary
+from paddle_embodied.data.mixture import conversation_entries, episode_entries
+from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
+from paddle_embodied.robots.matching import Match, match, resumed
+from paddle_embodied.robots.statistics import Summaries, outside_range
 
 logger = logging.getLogger(__name__)
-
-_RANGE_SLACK = 0.01  # data counts as outside a kept range when it passes it by this share of the range
 
 
 def starting_origin(config: RunConfig) -> Origin:
     """That of a new run."""
-    name = config.training.pretrained_checkpoint
+    name, ours = config.training.pretrained_checkpoint, family_class(config.model.model_type)
     if name is None:
         require(config.training.statistics != "checkpoint", "--statistics checkpoint needs --pretrained-checkpoint.")
         return Origin()
-    origin = open_origin(name, "--pretrained-checkpoint", Request(model=chosen_model_settings(config)))
-    ours, theirs = config.model.model_type, origin.model_type
-    if theirs and origin.published:
-        settings = family_class(ours).settings_from_backbone(theirs, origin.published.model)
-        if settings is not None:
-            published = dataclasses.replace(origin.published, model=settings)
-            return dataclasses.replace(origin, model=settings, published=published, is_backbone=True)
-    require(
-        theirs is None
-        or canonical(theirs) == canonical(ours)
-        or (origin.published and issubclass(family_class(ours), family_class(theirs))),
-        f"{name} is a {theirs} model, not {ours}. Change --model-name or the path.",
-    )
-    if origin.saved is None:
+    origin = open_origin(name, "--pretrained-checkpoint", Request(model=given_model_settings(config), run=config.model))
+    if origin.family in (None, ours):
         return origin
-    return dataclasses.replace(origin, model=_inherited(type(config.model), origin.model))
+    theirs = name_of(origin.family)
+    if not origin.has_our_names and (settings := ours.settings_from_backbone(theirs, origin.model)) is not None:
+        tokenizer = {"tokenizer": origin.tokenizer} if origin.tokenizer else {}
+        return origin.replace(model={**settings, **tokenizer}, family=ours, is_backbone=True)
+    require(
+        not origin.sections and issubclass(ours, origin.family),
+        f"{name} is a {theirs} model, not {config.model.model_type}. Change --model-name or the path.",
+    )
+    return origin.replace(family=ours)
 
 
-def _inherited(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+def _passed_on(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Without the settings that concern only the earlier run's training."""
     kept = {}
-    for field in dataclasses.fields(kind):
-        if field.name in values and field.metadata.get("inherit", True):
-            value, is_nested = values[field.name], dataclasses.is_dataclass(field.default)
-            kept[field.name] = _inherited(type(field.default), value) if is_nested else value
+    for item in dataclasses.fields(kind):
+        if item.name in values and item.metadata.get("inherit", True):
+            value, is_nested = values[item.name], dataclasses.is_dataclass(item.default)
+            kept[item.name] = _passed_on(type(item.default), value) if is_nested else value
     return kept
 
 
@@ -69,192 +62,130 @@ def _model_config(config: RunConfig, *layers: Mapping[str, Any]) -> ModelConfig:
     return build(type(config.model), values | {"model_type": config.model.model_type}, "model")
 
 
-def inherit_model_settings(config: RunConfig, origin: Origin) -> RunConfig:
-    """Model settings that the user has not chosen take the origin's values."""
-    require_complete(origin, {key: text for key, text in origin.missing.items() if key.startswith("model.")})
-    if not origin.model:
-        return config
-    model = _model_config(config, origin.model, chosen_model_settings(config))
-    changed = list(_differences(origin.model, dataclasses.asdict(model), "model"))
-    if origin.resumed:
-        require(
-            not changed,
-            f"{origin.name} was trained with other values of {brief(changed)}. "
-            "Resume with the run's own settings, or start a new run from it with --pretrained-checkpoint.",
-        )
-    elif changed:
-        logger.warning(f"Your settings replace those of {origin.name}: {brief(changed)}.")
-    return dataclasses.replace(config, model=model)
-
-
-def _differences(stored: Mapping[str, Any], now: Mapping[str, Any], path: str) -> Iterator[str]:
+def differences(stored: Mapping[str, Any], now: Mapping[str, Any], path: str) -> Iterator[str]:
     for key, value in stored.items():
         if isinstance(value, Mapping) and value and isinstance(now.get(key), Mapping):
-            yield from _differences(value, now[key], f"{path}.{key}")
-        elif key != "model_type" and _plain(value) != _plain(now.get(key)):
+            yield from differences(value, now[key], f"{path}.{key}")
+        elif key != "model_type" and as_json(value) != as_json(now.get(key)):
             yield f"{path}.{key}"
 
 
-def _plain(value: Any) -> Any:
-    """As JSON gives it back, so that a tuple equals a list."""
-    return json.loads(json.dumps(value))
-
-
-def changed_run_settings(config: RunConfig, origin: Origin) -> dict[str, list[str]]:
-    """For a resumed run: the keys of `data:` and of `training:` that differ from its checkpoint's."""
-    assert origin.saved is not None
-    before, now = origin.saved.config.to_dict(), with_kept_data_settings(config, origin.saved.config).to_dict()
-    return {
-        section: [key for key, value in before[section].items() if key != "resume" and now[section][key] != value]
-        for section in ("data", "training")
-    }
-
-
-def earlier_episodes(config: RunConfig, origin: Origin) -> Sequence[EpisodeRecord]:
-    """What the weights were trained on before this run. A resumed run's own episodes count if it picks new ones."""
-    if origin.resumed is None or origin.saved is None:
-        return origin.trained_on
-    changed = changed_run_settings(config, origin)
-    picks_anew = {"episodes", "exclude_episodes", "validation_ids", "mixture"} & set(changed["data"])
-    picks_anew |= {"dataset_path", "validation_episodes"} & set(changed["training"])
-    return origin.trained_on if picks_anew else origin.saved.description.earlier_episodes
-
-
-def check_same_robots(robots: Sequence[Robot], origin: Origin) -> None:
-    before, now = ([(r.embodiment, r.state_dim, r.action_dim) for r in listed] for listed in (origin.robots, robots))
-    require(before == now, f"{origin.name} has the robots {before}, and the data has {now}.")
-
-
-def tokenizer_source(config: RunConfig, origin: Origin) -> Any:
-    """A checkpoint's own copy of its tokenizer, unless the user has named another. None: `model.tokenizer`."""
-    saved = origin.saved
-    return saved.tokenizer if saved and saved.config.model.tokenizer == config.model.tokenizer else None
-
-
-def align_cameras(robots: Sequence[Robot], origin: Origin, is_order_chosen: bool) -> list[Robot]:
-    """Each camera goes to the place that the checkpoint learnt it in."""
-    known = {robot.embodiment: robot for robot in origin.robots}
-    aligned = []
-    for robot in robots:
-        before = known.get(robot.embodiment)
-        if before is not None and set(robot.cameras) <= set(before.cameras):
-            aligned.append(_in_known_places(robot, before, origin))
-            continue
-        if before is not None:
-            mismatch = (
-                f"The checkpoint knows '{robot.embodiment}' with the cameras {brief(before.cameras)}, and the data "
-                f"has {brief(robot.cameras)}. Match them with data.rename_cameras and data.cameras"
-            )
-            require(not origin.saved, f"{mismatch}, or set another data.embodiment if this is another robot.")
-            logger.warning(f"{mismatch} if they are the same cameras.")
-        # A base model names its slots without knowing any robot. Cameras of those names take that order.
-        slots = list(known[""].cameras) if "" in known else []
-        if set(robot.cameras) <= set(slots):
-            robot = dataclasses.replace(robot, cameras={n: robot.cameras[n] for n in slots if n in robot.cameras})
-        elif not is_order_chosen and not origin.resumed:
-            _warn_of_wrist_view(robot)
-        aligned.append(robot)
-    return aligned
-
-
-def _in_known_places(robot: Robot, before: Robot, origin: Origin) -> Robot:
-    dropped = tuple(name for name in before.cameras if name not in robot.cameras)
+def _require_unchanged(changed: Sequence[str], origin: Origin) -> None:
     require(
-        not origin.resumed or dropped == before.dropped_cameras,
-        f"{origin.name} was trained with the cameras {brief(before.active_cameras)}, and the data has "
-        f"{brief(robot.cameras)}. Match them with data.cameras, or start a new run with --pretrained-checkpoint.",
+        not changed,
+        f"{origin.name} was trained with other values of {brief(changed)}. "
+        "Resume with the run's own settings, or start a new run from it with --pretrained-checkpoint.",
     )
-    aligned = dataclasses.replace(
-        robot,
-        cameras={name: robot.cameras.get(name, size) for name, size in before.cameras.items()},
-        dropped_cameras=dropped,
-    )
-    if not origin.resumed and list(aligned.cameras) != list(robot.cameras):
-        without = f", without {brief(dropped)}" if dropped else ""
-        logger.info(f"'{robot.embodiment}' keeps the checkpoint's order of cameras: {brief(before.cameras)}{without}.")
-    return aligned
 
 
-def _warn_of_wrist_view(robot: Robot) -> None:
-    cameras = list(robot.cameras)
-    fixed = [name for name in cameras if not is_wrist_camera(name)]
-    if fixed and cameras[0] not in fixed:
-        better = ",".join([*fixed, *(name for name in cameras if name not in fixed)])
-        logger.warning(
-            f"{cameras[0]} looks like a wrist camera, and comes first, where pretrained models expect the main view. "
-            f"To put {fixed[0]} there, set data.cameras=[{better}]"
+def settle_config(config: RunConfig, origin: Origin) -> RunConfig:
+    """Model settings that the user has not given take the origin's values, and then those that the data asks for."""
+    require_complete(origin, {key: text for key, text in origin.missing.items() if key.startswith("model.")})
+    stored = origin.network
+    if origin.sections and not origin.resumed:
+        stored = _passed_on(type(config.model), stored)
+    model = _model_config(config, stored, given_model_settings(config))
+    changed = list(differences(stored, dataclasses.asdict(model), "model"))
+    settled = _with_settings_from_data(model, config.data)
+    if origin.resumed:
+        _require_unchanged(changed, origin)
+        require(
+            settled == model,
+            f"The `data:` section would change what {origin.name} predicts. Resume with the run's own settings, or "
+            "start a new run from it with --pretrained-checkpoint.",
         )
+    elif changed:
+        logger.warning(f"Your settings replace those of {origin.name}: {brief(changed)}.")
+    return dataclasses.replace(config, model=settled)
 
 
-def choose_statistics(computed: Statistics, model: Model, config: RunConfig, origin: Origin) -> Statistics:
-    """For each robot, the origin's statistics if it knows the robot, else those `computed` from the data."""
-    asked = config.training.statistics
-    if asked == "data" or (asked is None and not origin.keeps_statistics):
+def _with_settings_from_data(model: ModelConfig, data: DataConfig) -> ModelConfig:
+    """Some keys of the `data:` section change what a model predicts. As model settings, exports carry them."""
+    kind = family_class(model.model_type)
+    if EPISODES not in kind.sample_kinds:
+        return model
+    readings: list[ReaderConfig] = [entry.inheriting(data) for entry in episode_entries(data)] or [data]
+    changes: list[Mapping[str, Any]] = []
+    if conversation_entries(data):
+        changes.append(kind.settings_for_text(model, subtasks=False))
+    if any(reading.subtask_key for reading in readings):
+        changes.append(kind.settings_for_text(model, subtasks=True))
+    if any(reading.advantage_key for reading in readings):
+        changes.append({"advantage_guidance": 1.0} if model.advantage_guidance is None else {})
+    else:
+        require(
+            model.advantage_guidance is None,
+            "model.advantage_guidance needs data.advantage_key. Set that, or leave it out.",
+        )
+    for change in changes:
+        model = build(type(model), change, "model", model)
+    return model
+
+
+def settle_robots(robots: Sequence[Robot], config: RunConfig, given: Mapping[str, Any], origin: Origin) -> list[Match]:
+    """`config` is settled, and `given` are the user's own model settings."""
+    kind, keys = family_class(config.model.model_type), RobotKeys(type(config.model), given)
+    if origin.resumed:
+        kept = resumed(robots, origin.embodiments, origin.name)
+        matches = [Match(own.with_settings(keys.of(own.name)), own) for own in kept]
+    else:
+        fresh = [kind.embodiment_of(robot, config.model, keys) for robot in robots]
+        matches = match(fresh, origin.embodiments, keys, kind.slot_table(config.model), origin.slots_in_use)
+    for index, (own, known) in enumerate(matches):
+        if config.data.relative_actions:
+            before, own = own.settings, own.replace(config=own.config.with_relative_actions(own.robot))
+            matches[index] = Match(own, known)
+            if changes := {key: value for key, value in own.settings.items() if value != before[key]}:
+                logger.info(f"data.relative_actions sets these model settings for '{own.name}': {changes}")
+        if origin.resumed and known:
+            _require_unchanged(list(differences(known.settings, own.settings, "model")), origin)
+        elif caveat := origin.caveats.get(own.config.known_as() or own.name):
+            logger.warning(f"'{own.name}' starts from the weights of a robot in {origin.name}. {caveat}")
+    return matches
+
+
+def with_known_widths(config: RunConfig, family: Model, origin: Origin) -> RunConfig:
+    """A width of 0 follows the robots. It must not shrink when the widest robot that the weights know leaves."""
+    widths = {}
+    for kind, key in family.width_settings.items() if isinstance(family, Family) and origin.sections else ():
+        before = max(family.width_of(own, kind) for own in origin.embodiments)  # type: ignore[attr-defined]
+        if origin.model[key] == getattr(config.model, key) == 0 and before > family.width(kind):  # type: ignore[attr-defined]
+            widths[key] = before
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, **widths))
+
+
+def choose_statistics(item: Match, computed: Summaries, family: Model, config: RunConfig, origin: Origin) -> Summaries:
+    """The origin's if it knows the robot and they still hold, else those `computed` from the data."""
+    asked, name, known = config.training.statistics, item.embodiment.name, item.known
+    if asked == "data" or (asked is None and not origin.keeps_statistics) or not (known and known.statistics):
         return computed
-    if origin.model_type is None and origin.folder and isinstance(model, Family):  # bare weights
-        origin = dataclasses.replace(origin, statistics=model.shipped_statistics(origin.folder()))
-    chosen = dict(computed)
-    for name, summaries in computed.items():
-        obstacle = _obstacle_to_keeping(name, summaries, model, config, origin)
-        if obstacle is None:
-            chosen[name] = {**summaries, **origin.statistics[name]}
-            logger.info(f"'{name}' keeps the checkpoint's statistics. --statistics data would recompute them.")
-            _report_data_outside(name, summaries, origin.statistics[name])
-        elif asked == "checkpoint" and (name in origin.statistics or not set(computed) & set(origin.statistics)):
-            raise UserError(f"--statistics checkpoint cannot be honoured for '{name}': {obstacle}. Leave it out.")
-        elif origin.robots and "robot.statistics" not in origin.missing:
-            logger.warning(f"'{name}' gets its statistics from the data: {obstacle}.")
-    return chosen
+    kept, obstacle = known.statistics, None
+    if not _means_the_same(known, family, config, origin):
+        obstacle = "your model settings change what its actions mean"
+    elif "action_by_step" in kept.keys() & computed.keys() and len(kept["action_by_step"].mean) < len(
+        computed["action_by_step"].mean
+    ):
+        obstacle = "its horizon is longer than the checkpoint's"
+    if obstacle:
+        require(not asked, f"--statistics checkpoint cannot be honoured for '{name}': {obstacle}. Leave it out.")
+        logger.warning(f"'{name}' gets its statistics from the data: {obstacle}.")
+        return computed
+    logger.info(f"'{name}' keeps the checkpoint's statistics. --statistics data would recompute them.")
+    for warning in outside_range(computed, kept):
+        logger.warning(
+            f"'{name}' goes outside the checkpoint's range in {warning}. If the units or the workspace differ, "
+            "use --statistics data."
+        )
+    return {**computed, **kept}
 
 
-def _obstacle_to_keeping(
-    name: str, computed: Mapping[str, Summary], model: Model, config: RunConfig, origin: Origin
-) -> str | None:
-    """Why the origin's statistics do not hold for this robot, or None if they do."""
-    kept = origin.statistics.get(name)
-    if not kept:
-        known = [_described(robot) for robot in origin.robots]
-        return f"the checkpoint has none for it, and knows only {brief(known)}" if known else "the checkpoint has none"
-    for kind, summary in computed.items():
-        if kind in ("state", "action") and (kind not in kept or kept[kind].mean.shape != summary.mean.shape):
-            return f"its {kind} has another width than the checkpoint's"
-        if kind == "action_by_step" and kind in kept and len(kept[kind].mean) < len(summary.mean):
-            return "its horizon is longer than the checkpoint's"
-    if _changes_what_actions_mean(model, name, config, origin):
-        return "your model settings change what its actions mean"
-    return None
-
-
-def _described(robot: Robot) -> str:
-    name = f"'{robot.embodiment}'" if robot.embodiment else "a robot"
-    return f"{name} with {robot.state_dim} state and {robot.action_dim} action dimensions and {brief(robot.cameras)}"
-
-
-def _changes_what_actions_mean(model: Model, name: str, config: RunConfig, origin: Origin) -> bool:
+def _means_the_same(known: Embodiment, family: Model, config: RunConfig, origin: Origin) -> bool:
     """Statistics are taken after the action transforms, so they hold only for the same ones."""
-    robot = model.robots[name]
-    try:
-        before = type(model)(_model_config(config, origin.model), list(model.robots.values()))
-        return repr(before.episodes.action_transforms(robot)) != repr(model.episodes.action_transforms(robot))
-    except UserError:  # the origin's own settings do not fit these robots
-        return True
-
-
-def _report_data_outside(name: str, computed: Mapping[str, Summary], kept: Mapping[str, Summary]) -> None:
-    for kind in ("state", "action"):
-        if kind not in computed:
-            continue
-        data, known = computed[kind], kept[kind]
-        low, high = known.bounds
-        # Where the checkpoint has only quantiles, the data's own are compared with them.
-        lowest, highest = (data.q01, data.q99) if low is known.q01 else (data.min, data.max)
-        slack = _RANGE_SLACK * (high - low) + 1e-6 * (1 + np.abs(high))
-        outside = [
-            f"{dim} ({lowest[dim]:.4g} to {highest[dim]:.4g}, against {low[dim]:.4g} to {high[dim]:.4g})"
-            for dim in np.flatnonzero((lowest < low - slack) | (highest > high + slack))
-        ]
-        if outside:
-            logger.warning(
-                f"'{name}' goes outside the checkpoint's range in {kind} dimensions {brief(outside, 4)}. "
-                "If the units or the workspace differ, use --statistics data."
-            )
+    own = family.embodiments[known.name]
+    steps = list(family.episodes.action_transforms(own.robot))
+    if steps == own.transforms():
+        return steps == known.transforms()
+    # A family's own hook may read any model setting.
+    return steps == list(
+        type(family)(_model_config(config, origin.network), [known]).episodes.action_transforms(own.robot)
+    )

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paddle_embodied.api.datasets import absolute
-from paddle_embodied.api.policies import Stored, make_runner, open_stored
+from paddle_embodied.api.origin import config_of
+from paddle_embodied.api.policies import make_runner, open_stored
 from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.layouts import Origin
 from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.held_out import unseen_episodes
 from paddle_embodied.data.mixture import open_datasets
@@ -17,22 +19,23 @@ from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol
 DEFAULT_EPISODES = 5
 
 
-def _datasets(stored: Stored, path: str | None) -> tuple[list[Dataset], bool]:
+def _datasets(origin: Origin, path: str | None) -> tuple[list[Dataset], bool]:
     """The run's own, or only the one at `path`; and whether the run knew them."""
-    data, training = stored.config.data, stored.config.training
+    config = config_of(origin)
+    data, training = config.data, config.training
     is_own = not path or absolute(path) in (training.dataset_path, *(entry.path for entry in data.mixture))
     if not is_own:
         data = dataclasses.replace(data, mixture=(), episodes=None, exclude_episodes=(), validation_ids=())
         training = dataclasses.replace(training, dataset_path=path, dataset_format="auto")
     elif path:
         data = dataclasses.replace(data, mixture=tuple(item for item in data.mixture if item.path == absolute(path)))
-    opened = open_datasets(data, training, stored.origin.robots, is_same_run=is_own)
+    opened = open_datasets(data, training, origin.robots, is_same_run=is_own)
     return [dataset for dataset, _ in opened], is_own
 
 
-def _choose(dataset: Dataset, is_own: bool, stored: Stored, asked: Sequence[int]) -> tuple[Sequence[int], str]:
+def _choose(dataset: Dataset, is_own: bool, origin: Origin, asked: Sequence[int]) -> tuple[Sequence[int], str]:
     """The episodes, and what kind they are. Those that the policy has not been trained on come first."""
-    records, validated = stored.origin.trained_on, stored.config.training.validation_episodes
+    records, validated = [*origin.trained_on, *origin.own_episodes], config_of(origin).training.validation_episodes
     unseen = unseen_episodes(dataset, dataset.episode_ids, records)
     held_out = list(itertools.islice(unseen, validated if is_own else DEFAULT_EPISODES))
     chosen = asked or dataset.config.validation_ids or held_out or dataset.episode_ids[:DEFAULT_EPISODES]
@@ -56,9 +59,9 @@ def open_loop(
         not (folder / "evaluation.json").exists(),
         f"{folder} holds a closed-loop evaluation. Choose another --output-dir.",
     )
-    stored = open_stored(source, settings, steps=steps)
-    require(dataset_path or stored.origin.saved, f"{source} does not say where its data is. Give --dataset-path.")
-    datasets, is_own = _datasets(stored, dataset_path)
+    origin, model = open_stored(source, settings, steps=steps)
+    require(dataset_path or origin.sections, f"{source} does not say where its data is. Give --dataset-path.")
+    datasets, is_own = _datasets(origin, dataset_path)
     for dataset in datasets:
         dataset.require_actions()
         require(
@@ -73,14 +76,14 @@ def open_loop(
         len(datasets) == 1 or not episodes,
         "--episode-ids are those of one dataset. Pick it from the mixture with --dataset-path or --embodiment.",
     )
-    policy, comparisons = make_runner(stored, device=device, dtype=dtype), []
+    policy, comparisons = make_runner(origin, model, device=device, dtype=dtype), []
     for dataset in datasets:
         own = protocol
         if len(policy.family.robots) > 1:
             own = dataclasses.replace(own, embodiment=own.embodiment or dataset.embodiment)
         if is_own and not own.cameras:  # as in training, a camera that this dataset lacks is absent
             own = dataclasses.replace(own, cameras={camera: camera for camera in dataset.cameras})
-        chosen, kind = _choose(dataset, is_own, stored, episodes)
+        chosen, kind = _choose(dataset, is_own, origin, episodes)
         name = dataset.path.name + f" ({dataset.embodiment})" * (len(datasets) > 1)
         comparisons.append(Comparison(PolicyAdapter(policy, own), dataset, chosen, name, kind))
     return evaluate_open_loop(comparisons, folder)

@@ -12,15 +12,16 @@ import paddle
 from paddle_embodied.api import policies
 from paddle_embodied.api.assembly import trainable_policy
 from paddle_embodied.api.configs import family_class
-from paddle_embodied.api.datasets import build_model, learns_from_episodes, open_run_data
+from paddle_embodied.api.datasets import open_run_data, plan_model
 from paddle_embodied.api.dry_run import Activations, longest_batch, measure_activations
 from paddle_embodied.api.inheriting import starting_origin
-from paddle_embodied.api.origin import Origin
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.hub import is_hub_name
+from paddle_embodied.core.layouts import Origin
 from paddle_embodied.core.model import Model
+from paddle_embodied.core.processors import EPISODES
 from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import robots_of, split_parts
@@ -37,7 +38,7 @@ def _local_origin(config: RunConfig) -> Origin:
 
 def _model_for(robots: Sequence[Robot], config: RunConfig, origin: Origin) -> tuple[Model, Batch]:
     """Robot families need no tokenizer's files for their longest batch."""
-    _, model = build_model(config, robots, origin.for_data(robots, config.model), "builtin")
+    _, model, _ = plan_model(config, robots, origin, "builtin")
     return model, longest_batch(model)
 
 
@@ -45,16 +46,18 @@ def _model_and_batch(config: RunConfig, origin: Origin) -> tuple[Model, Batch | 
     """A batch of one sample. For conversations there is none without data."""
     training = config.training
     has_data = training.dataset_path or config.data.mixture or training.dataset_format != "auto"
-    if not learns_from_episodes(family_class(config.model.model_type)):
+    if EPISODES not in family_class(config.model.model_type).sample_kinds:
         if not has_data:
-            return build_model(config, [], origin, None)[1], None
+            return plan_model(config, [], origin, None)[1], None
         data, draw = open_run_data(config, origin=origin), Draw(0, 0)
         costliest = max(range(len(data.train)), key=lambda index: data.train.cost(index, draw))
         return data.family, data.processor.collate([data.train.load(costliest, draw)], [draw])
     if has_data:
         return _model_for(robots_of(split_parts(config.data, training)[0]), config, origin)
     if origin.statistics:
-        return _model_for(origin.robots, config, origin)
+        return _model_for(
+            [robot for robot in origin.robots if robot.embodiment in origin.statistics][:1], config, origin
+        )
     for width, cameras in itertools.product((7, 8, 14, 16, 20), (2, 3, 1)):  # common robots
         sizes = {f"camera_{index}": (256, 256) for index in range(cameras)}
         with contextlib.suppress(UserError):

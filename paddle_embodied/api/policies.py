@@ -2,104 +2,92 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paddle_embodied.api.configs import config_from, family_class, plain_config_values
+from paddle_embodied.api.configs import as_built, name_of
 from paddle_embodied.api.encoders import Encoders
-from paddle_embodied.api.inheriting import tokenizer_source
 from paddle_embodied.api.memory import explaining_memory, serving_advice
-from paddle_embodied.api.origin import Origin, PathLike, open_origin, require_complete, suggest_subfolders
+from paddle_embodied.api.origin import (
+    PathLike,
+    config_of,
+    open_origin,
+    require_complete,
+    suggest_subfolders,
+    tokenizer_source,
+)
 from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.weights import Weights
-from paddle_embodied.core.config import RunConfig
-from paddle_embodied.core.config_files import merge, parse_dotlist
-from paddle_embodied.core.conventions import shown_by_data
+from paddle_embodied.core.config_files import parse_dotlist
 from paddle_embodied.core.encoders import Encode
 from paddle_embodied.core.errors import UserError, brief, require, unknown
-from paddle_embodied.core.layouts import UNNAMED, Request, RobotSettings
-from paddle_embodied.core.model import Model
+from paddle_embodied.core.layouts import Origin, Request, RobotSettings
+from paddle_embodied.core.model import Model, Offers
 from paddle_embodied.core.paths import is_under
-from paddle_embodied.core.sample import Robot, seeded
+from paddle_embodied.core.sample import UNNAMED, seeded
 from paddle_embodied.core.settings import build
+from paddle_embodied.robots.conventions import shown_by_data
+from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
 from paddle_embodied.transforms.pipeline import Pipeline
 
 if TYPE_CHECKING:
-    from paddle_embodied.api.placing import Placement
     from paddle_embodied.serving.runner import PolicyRunner
 
 logger = logging.getLogger(__name__)
 
 
-class Stored(NamedTuple):
-    """A trained policy whose weights have not been read yet."""
-
-    origin: Origin
-    config: RunConfig
-    model: Model
-    request: Request
-
-    def encoders(self, placement: "Placement | None" = None) -> Encoders:
-        return Encoders(self.model, self.origin.saved.folder if self.origin.saved else None, placement)
-
-
 def open_stored(
     source: PathLike, settings: Sequence[str] = (), averaged: bool = True, steps: int | None = None
-) -> Stored:
-    """`settings` are such as `model.inference_steps=5` and `robot.cameras=[top,wrist]`."""
+) -> tuple[Origin, Model]:
+    """A trained policy, without reading its weights. `settings` are such as `robot.cameras=[top,wrist]`."""
     given = parse_dotlist([settings] if isinstance(settings, str) else settings, ("model", "robot"))
     request = Request(model=given.get("model", {}), robot=build(RobotSettings, given.get("robot", {}), "robot"))
     origin = open_origin(source, "run, checkpoint or policy", request, averaged)
-    model_type = origin.model_type
-    if model_type is None:
+    if origin.family is None:
         raise UserError(
             f"{origin.name} holds no checkpoint or export of paddle_embodied, and no policy in a layout that is known "
             f"here.{suggest_subfolders(source)} Bare weights go to `train --pretrained-checkpoint`."
         )
     require_complete(origin, origin.missing)
-    origin = _with_robot_settings(origin, request.robot)
     if steps is not None:
-        request = dataclasses.replace(request, model=_with_steps(request.model, model_type, steps))
-    values = origin.saved.description.config if origin.saved else plain_config_values(model_type)
-    config = config_from(merge(merge(values, {"model": origin.model}), {"model": request.model}))
-    model = family_class(model_type)(config.model, origin.robots, tokenizer_source(config, origin))
-    return Stored(origin, config, model, request)
+        request = dataclasses.replace(request, model=_with_steps(request.model, origin.family, steps))
+    config = config_of(origin, request.model)
+    keys = RobotKeys(type(config.model), as_built(request.model, dataclasses.asdict(config.model)))
+    embodiments = []
+    for own in _with_robot_settings(origin, request.robot):
+        chosen = keys.of(own.name)
+        embodiments.append(own.with_settings({"slot": chosen.get("first_slot")} | chosen))
+    return origin.replace(request=request), origin.family(config.model, embodiments, tokenizer_source(config, origin))
 
 
-def _with_steps(given: Mapping[str, Any], model_type: str, steps: int) -> dict[str, Any]:
-    family = family_class(model_type)
+def _with_steps(given: Mapping[str, Any], family: type[Model], steps: int) -> dict[str, Any]:
     key = family.steps_setting
     has_steps = any(field.name == key for field in dataclasses.fields(family.config_class))
-    require(has_steps, f"{model_type} has no number of denoising steps to set. Leave --steps out.")
+    require(has_steps, f"{name_of(family)} has no number of denoising steps to set. Leave --steps out.")
     require(steps >= 1, f"--steps must be 1 or more, not {steps}.")
     require(key not in given, f"--steps sets model.{key}. Give only one of them.")
     return {**given, key: steps}
 
 
-def _with_robot_settings(origin: Origin, given: RobotSettings) -> Origin:
+def _with_robot_settings(origin: Origin, given: RobotSettings) -> Iterator[Embodiment]:
     """A layout has used the settings that it needs. The others must agree with what the files say."""
-    robots, statistics = list(origin.robots), dict(origin.statistics)
-    names = [robot.embodiment for robot in robots]
-    if given.embodiment and origin.published and names == [UNNAMED]:
-        robots = [dataclasses.replace(robots[0], embodiment=given.embodiment)]
-        statistics = {given.embodiment: statistics[UNNAMED]}
-    elif given.embodiment and given.embodiment not in names:
+    names = [robot.embodiment for robot in origin.robots]
+    is_naming = given.embodiment and names == [UNNAMED] and "name" in origin.robots[0].unknown
+    if given.embodiment and given.embodiment not in names and not is_naming:
         raise unknown("robot.embodiment", given.embodiment, names)
-    require(origin.published or not given.statistics, f"{origin.name} has its statistics. Leave robot.statistics out.")
-
-    def completed(robot: Robot) -> Robot:
-        own = {"cameras": tuple(robot.cameras), "state_dim": robot.state_dim, "action_dim": robot.action_dim}
-        for key, value in own.items():
-            require(getattr(given, key) in (None, value), f"{origin.name} says robot.{key}={value}. Leave it out.")
-        conventions = given.conventions.over(robot.conventions).over(
-            shown_by_data("none", statistics[robot.embodiment])
-        )
-        return dataclasses.replace(robot, fps=given.fps or robot.fps, conventions=conventions)
-
-    robots = [completed(robot) if given.embodiment in (None, robot.embodiment) else robot for robot in robots]
-    return dataclasses.replace(origin, robots=robots, statistics=statistics)
+    for own in origin.embodiments:
+        robot = own.robot
+        if is_naming:
+            robot = dataclasses.replace(robot, embodiment=str(given.embodiment), unknown=robot.unknown[1:])
+        if given.embodiment in (None, robot.embodiment):
+            stated = {"cameras": tuple(robot.cameras), "state_dim": robot.state_dim, "action_dim": robot.action_dim}
+            for key, value in stated.items():
+                require(getattr(given, key) in (None, value), f"{origin.name} says robot.{key}={value}. Leave it out.")
+            own = own.replace(robot=dataclasses.replace(robot, fps=given.fps or robot.fps))
+            own = own.with_conventions(shown_by_data("none", own.statistics), above=given.conventions)
+        yield own
 
 
 def build_lazily(model: Model) -> Any:
@@ -132,7 +120,7 @@ def match_for_training(origin: Origin, policy: Any, model: Model) -> Matched | N
         return match_whole(origin, policy, model)
     weights, native = origin.open_weights(), origin.has_our_names
     matched = match_weights(weights, policy, model, native, whole=False, is_backbone=origin.is_backbone)
-    if origin.saved is None:
+    if not origin.sections:
         restarted = [name for name in matched.found if any(is_under(name, path) for path in model.restarted_layers)]
         for name in restarted:
             del matched.found[name]
@@ -152,10 +140,9 @@ def first_weights(matched: Matched | None, seed: int) -> Callable[[str, Any], np
     return source
 
 
-def load_network(stored: Stored, encoders: Encoders | None = None) -> Any:
+def load_network(origin: Origin, model: Model, encoders: Encoders | None = None) -> Any:
     """The policy with its weights and frozen encoders, in evaluation mode. It goes where the encoders are placed."""
-    encoders = stored.encoders() if encoders is None else encoders
-    origin, model = stored.origin, stored.model
+    encoders = Encoders(model, origin.folder) if encoders is None else encoders
     policy = build_lazily(model)
     matched = match_whole(origin, policy, model)
     encoders.placement.fill(policy, matched.read, policy.plan.float32)
@@ -165,16 +152,20 @@ def load_network(stored: Stored, encoders: Encoders | None = None) -> Any:
 
 
 def make_runner(
-    stored: Stored, seed: int = 0, device: str = "auto", dtype: str | None = None, cuda_graphs: bool = False
+    origin: Origin,
+    model: Model,
+    seed: int = 0,
+    device: str = "auto",
+    dtype: str | None = None,
+    cuda_graphs: bool = False,
 ) -> "PolicyRunner":
     from paddle_embodied.api.placing import Placement
     from paddle_embodied.nn.replaying import ReplayedSampling
     from paddle_embodied.serving.runner import PolicyRunner
 
-    model = stored.model
     require(
         model.robots,
-        f"{stored.origin.name} is a {stored.config.model.model_type} model, which drives no robot. Try it with "
+        f"{origin.name} is a {model.config.model_type} model, which drives no robot. Try it with "
         "`paddle-embodied generate`.",
     )
     placement = Placement.choose(device, dtype)
@@ -182,17 +173,17 @@ def make_runner(
         name = placement.device.name
         require(placement.device.has_graphs, f"--cuda-graphs needs a GPU, and this policy is on {name}. Leave it out.")
         require(
-            getattr(build_lazily(model), "samples_on_device", False),
+            Offers.of(build_lazily(model)).samples_on_device,
             f"{model.config.model_type} samples partly on the host, which no graph records. Leave --cuda-graphs out.",
         )
-    encoders = stored.encoders(placement)
+    encoders = Encoders(model, origin.folder, placement)
     last_steps = [Encode(encoders.features)] if encoders else []
     # Made before the weights are read, so that a fault in the tokenizer or the statistics shows at once.
-    pipeline = Pipeline(model, stored.origin.statistics, last_steps)
+    pipeline = Pipeline(model, model.statistics, last_steps)
     with explaining_memory(placement.device.name, lambda: serving_advice(placement.dtype)):
-        policy = load_network(stored, encoders)
+        policy = load_network(origin, model, encoders)
     placement.check_fused_operations()
-    request = stored.request
+    request = origin.request
     runner = PolicyRunner(policy, model, pipeline, seed, request.robot.embodiment, placement.serving(), request.model)
     if cuda_graphs:
         policy.predict = ReplayedSampling(policy.predict)
@@ -216,4 +207,4 @@ def load_policy(
     also takes int8. `steps` is the number of denoising steps. Fewer are faster. With `cuda_graphs`, a GPU replays
     each chunk's kernels from a recording.
     """
-    return make_runner(open_stored(source, settings, steps=steps), seed, device, dtype, cuda_graphs)
+    return make_runner(*open_stored(source, settings, steps=steps), seed, device, dtype, cuda_graphs)

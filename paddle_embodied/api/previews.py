@@ -9,6 +9,7 @@ import numpy as np
 from paddle_embodied.core.config import TrainingConfig
 from paddle_embodied.core.encoders import Encode, Pending
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Draw
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.data.loader import BatchMaker
@@ -23,7 +24,7 @@ def preview_hooks(policy: Any, maker: BatchMaker, config: TrainingConfig, folder
     if not config.preview_interval:
         return []
     require(
-        hasattr(policy, "imagine"),
+        Offers.of(policy).imagination,
         f"{maker.pipeline.family.config.model_type} predicts no video to preview. Leave out --preview-interval.",
     )
     visualdl = folder / "visualdl" / "previews" if config.visualdl else None

@@ -1,9 +1,13 @@
-"""The data settings that a resumed run keeps although its command does not spell them out."""
+"""What a resumed run keeps of its data settings although its command does not spell them out."""
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
+from paddle_embodied.api.origin import config_of
 from paddle_embodied.core.config import DataConfig, MixedDataset, RunConfig
+from paddle_embodied.core.episode_records import EpisodeRecord
+from paddle_embodied.core.layouts import Origin
 
 # Left unset, these would be decided afresh, and an earlier release decided them otherwise.
 _KEPT_WHEN_UNSET = ("instruction_key", "match_datasets")
@@ -29,7 +33,7 @@ def _kept_revision(asked: str | None, saved: str | None) -> str | None:
 def _kept_entry(asked: MixedDataset, saved: MixedDataset, section: DataConfig, warn: bool) -> MixedDataset:
     """An entry that was saved with no keys of its own inherited even those that it set to their default."""
     asked = dataclasses.replace(asked, path=_kept_revision(asked.path, saved.path) or "")
-    if dataclasses.replace(asked, own_keys=()) != saved:
+    if dataclasses.replace(asked, own_keys=saved.own_keys) != saved:
         return asked
     before, now = vars(saved.inheriting(section)), vars(asked.inheriting(section))
     inherited = [f"{key}={before[key]}" for key in asked.own_keys if before[key] != now[key]]
@@ -39,3 +43,23 @@ def _kept_entry(asked: MixedDataset, saved: MixedDataset, section: DataConfig, w
             "A new run would use the entry's own values."
         )
     return saved
+
+
+def changed_run_settings(config: RunConfig, origin: Origin) -> dict[str, list[str]]:
+    """The keys of `data:` and of `training:` that differ from the checkpoint's."""
+    saved = config_of(origin)
+    before, now = saved.to_dict(), with_kept_data_settings(config, saved).to_dict()
+    return {
+        section: [key for key, value in before[section].items() if key != "resume" and now[section][key] != value]
+        for section in ("data", "training")
+    }
+
+
+def earlier_episodes(config: RunConfig, origin: Origin) -> Sequence[EpisodeRecord]:
+    """What the weights were trained on before this run. A resumed run's own episodes count if it picks new ones."""
+    if origin.resumed:
+        changed = changed_run_settings(config, origin)
+        picks_anew = {"episodes", "exclude_episodes", "validation_ids", "mixture"} & set(changed["data"])
+        if not picks_anew and not {"dataset_path", "validation_episodes"} & set(changed["training"]):
+            return origin.trained_on
+    return [*origin.trained_on, *origin.own_episodes]

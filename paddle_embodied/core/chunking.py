@@ -102,8 +102,10 @@ class Chunking:
 
     def _steer(self, free: Steering, delay: int, overlap: int, denoising_steps: int) -> Steering:
         weights = guidance_weights(delay, overlap, free.previous.shape[1], self.schedule)
-        limit = min(_USUAL_MAX_GUIDANCE, denoising_steps) if self.max_guidance is None else self.max_guidance
-        return dataclasses.replace(free, weights=_by_step(weights), max_guidance=limit)
+        return dataclasses.replace(free, weights=_by_step(weights), max_guidance=self.guidance_limit(denoising_steps))
+
+    def guidance_limit(self, denoising_steps: int) -> float:
+        return min(_USUAL_MAX_GUIDANCE, denoising_steps) if self.max_guidance is None else self.max_guidance
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """The settings of a run. Each field of `TrainingConfig` is also a command-line flag."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from typing_extensions import Self
 
-from paddle_embodied.core.conventions import Conventions
-from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.files import as_json
 from paddle_embodied.core.settings import setting
+from paddle_embodied.robots.conventions import Conventions
 
 Schedule = Literal[
     "linear",
@@ -80,7 +81,8 @@ class MixedDataset(ReaderConfig):
     path: str = setting("", "A folder, file or hub name.")
     format: str = setting("auto", "As `--dataset-format`, or `conversations` for a JSONL file.")
     weight: float | None = setting(None, "Its share of the samples. Unset on every entry: by size.", least=1e-9)
-    own_keys: tuple[str, ...] = setting((), "Reading keys that are not inherited. Unset: those that the entry sets.")
+    own_keys: tuple[str, ...] = ()  # the reading keys that it sets
+    refused_settings: ClassVar[dict[str, str]] = {"own_keys": "An entry keeps each key that it sets. Leave it out."}
 
     def __init__(
         self,
@@ -96,12 +98,18 @@ class MixedDataset(ReaderConfig):
         own_keys = tuple(sorted(reading)) if own_keys is None else own_keys
         vars(self).update(path=path, format=format, weight=weight, own_keys=own_keys)
 
+    @staticmethod
+    def written(values: Mapping[str, Any], own_keys: Collection[str]) -> dict[str, Any]:
+        """An entry's values as a YAML file has them: without those that it inherits."""
+        defaults = as_json(vars(ReaderConfig()))
+        is_inherited = {
+            key: key not in own_keys and as_json(values.get(key)) == value for key, value in defaults.items()
+        }
+        return {key: value for key, value in values.items() if key != "own_keys" and not is_inherited.get(key)}
+
     def inheriting(self, section: ReaderConfig) -> Self:
         """With the section's value for each reading key that this entry does not set."""
         defaults = vars(ReaderConfig())
-        for key in self.own_keys:
-            if key not in defaults:
-                raise unknown("reading key in own_keys:", key, defaults)
         unset = [key for key, value in defaults.items() if key not in self.own_keys and getattr(self, key) == value]
         return dataclasses.replace(self, **{key: getattr(section, key) for key in unset})
 
@@ -293,7 +301,7 @@ class TrainingConfig:
 class Choices:
     """Which model settings the user gave to `load_config`. A checkpoint may supply the others."""
 
-    model: Mapping[str, Any]  # nested, and as typed
+    model: Mapping[str, Any]  # nested
     loaded: ModelConfig  # the result, against which later changes in Python are found
     shipped_augmentation: Augmentation | None = None  # `data.augmentation`, if the user left it to a shipped config
 
@@ -306,4 +314,8 @@ class RunConfig:
     choices: Choices | None = dataclasses.field(default=None, compare=False, repr=False)  # None: all are the user's
 
     def to_dict(self) -> dict[str, Any]:
-        return {section: dataclasses.asdict(getattr(self, section)) for section in ("model", "data", "training")}
+        values = {section: dataclasses.asdict(getattr(self, section)) for section in ("model", "data", "training")}
+        values["data"]["mixture"] = tuple(
+            MixedDataset.written(own, own["own_keys"]) for own in values["data"]["mixture"]
+        )
+        return values

@@ -115,3 +115,8 @@ def stamp(path: Path) -> tuple[str, int, int]:
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddle_embodied"
     return Path(os.environ.get("PADDLE_EMBODIED_CACHE") or default).expanduser()
+
+
+def as_json(value: Any) -> Any:
+    """As JSON gives it back, so that a tuple equals a list."""
+    return json.loads(json.dumps(value))

@@ -1,10 +1,10 @@
 """Folders on this machine or on the Hugging Face hub. From the hub, a file is downloaded only when it is asked for."""
 
 import abc
-import concurrent.futures
 import contextlib
 import fnmatch
 import functools
+import glob
 import logging
 import os
 import re
@@ -21,7 +21,6 @@ from paddle_embodied.core.files import read_json, why_unreadable
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?P<path>(?:/[^/@]+)*)/?(?:@(?P<revision>\S+))?")
-_PARALLEL_DOWNLOADS = 8
 _ANNOUNCED_BYTES = 10**8  # smaller downloads pass without a word
 
 
@@ -152,9 +151,10 @@ class HubFolder(Folder):
         except hub.errors.HfHubHTTPError:
             raise
         except Exception as error:  # offline mode, or no connection: the library has no common class for these
-            snapshot = _cached_snapshot(self.name, self.repo_type)
-            if snapshot is None:
-                raise
+            try:
+                snapshot = self._download([], revision, local_files_only=True)
+            except hub.errors.LocalEntryNotFoundError:
+                raise error from None
             logger.warning(f"The hub is out of reach ({type(error).__name__}), so {repo} is read from its cache.")
             return snapshot.name, dict.fromkeys(LocalFolder(snapshot).files, 0)
         return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -201,19 +201,28 @@ class HubFolder(Folder):
     def location(self, name: str = "") -> str:
         return str(replace(self.name, path=self._in_repo(name)))
 
+    def _download(self, names: Sequence[str], revision: str | None, **options: Any) -> Path:
+        import huggingface_hub as hub
+
+        with _quiet_bars():
+            patterns = list(map(glob.escape, names))
+            return Path(
+                hub.snapshot_download(
+                    self.name.repo, repo_type=self.repo_type, revision=revision, allow_patterns=patterns, **options
+                )
+            )
+
     def _snapshot(self) -> Path:
         return _repo_cache(self.name, self.repo_type) / "snapshots" / self._commit
 
     def fetch(self, names: Iterable[str]) -> Path:
-        import huggingface_hub as hub
-
         absent = [name for name in map(self._in_repo, names) if not (self._snapshot() / name).exists()]
         size = sum(self._repo_sizes.get(name, 0) for name in absent)
         if size >= _ANNOUNCED_BYTES:
             logger.info(f"Downloading {size / 1e9:.1f} GB of {self}.")
-        download = functools.partial(hub.hf_hub_download, self.name.repo, repo_type=self.repo_type)
-        with self._explained(), _quiet_bars(), concurrent.futures.ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(functools.partial(download, revision=self._commit), absent))
+        if absent:
+            with self._explained():
+                self._download(absent, self._commit)
         if absent and self.name.revision != self._commit:  # so that the name is found offline too
             reference = _repo_cache(self.name, self.repo_type) / "refs" / (self.name.revision or "main")
             reference.parent.mkdir(parents=True, exist_ok=True)
@@ -236,13 +245,6 @@ def _repo_cache(name: HubName, repo_type: str) -> Path:
     from huggingface_hub import constants, file_download
 
     return Path(constants.HF_HUB_CACHE) / file_download.repo_folder_name(repo_id=name.repo, repo_type=repo_type)
-
-
-def _cached_snapshot(name: HubName, repo_type: str) -> Path | None:
-    cache, revision = _repo_cache(name, repo_type), name.revision or "main"
-    reference = cache / "refs" / revision
-    snapshot = cache / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    return snapshot if snapshot.is_dir() else None
 
 
 def _quiet_bars() -> contextlib.AbstractContextManager:

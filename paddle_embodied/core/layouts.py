@@ -14,21 +14,20 @@ from typing import Any, ClassVar
 from typing_extensions import Self
 
 from paddle_embodied.core.config import ModelConfig
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.hub import Folder
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import setting
-from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import LazyTensor
-
-UNNAMED = "robot"  # the embodiment of a policy whose folder gives its robot no name
+from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
+from paddle_embodied.robots.statistics import Statistics, Summaries, Summary
 
 
 @dataclass(frozen=True)
 class RobotSettings:
-    """The `robot.*` settings of `serve`, `eval`, `export` and `load_policy`: what a folder may leave unsaid."""
+    """The `robot.*` settings of `serve`, `eval`, `export` and `load_policy`: what a folder may leave out."""
 
     embodiment: str | None = setting(None, "Which of the folder's robots to use, or a name for its only one.")
     cameras: tuple[str, ...] | None = setting(None, "The cameras' names, in the order of the model's slots.")
@@ -38,23 +37,34 @@ class RobotSettings:
     statistics: str | None = setting(None, "The file of statistics, if the folder has none or several.")
     conventions: Conventions = setting(Conventions(), "What evaluation must know of the robot's data.")
 
+    def over(self, other: Self) -> Self:
+        """These, with `other`'s values where these are unset."""
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        given["conventions"] = self.conventions.over(other.conventions)
+        return dataclasses.replace(other, **given)
+
 
 @dataclass(frozen=True)
 class Request:
     """What the user has said about a folder. A layout uses it where the folder is silent."""
 
     file: str = ""  # the file inside the folder that the user named, if they named one
-    model: Mapping[str, Any] = field(default_factory=dict)  # `model.*` keys, nested, as typed: a number may be text
+    model: Mapping[str, Any] = field(default_factory=dict)  # `model.*` keys, nested, as given: a number may be text
     robot: RobotSettings = RobotSettings()
+    run: ModelConfig | None = None  # the settings of a run that starts from the folder. None when it is to be served
     # The shapes in one of the folder's weight files. A PyTorch file on the hub is downloaded for this, so ask last.
     weight_shapes: Callable[[str], Mapping[str, tuple[int, ...]]] = lambda file: {}
 
 
 @dataclass(frozen=True)
-class Published:
-    """What a folder says. A base model has settings and weights, and perhaps a robot, but no statistics."""
+class Origin:
+    """Where a policy comes from. Training, serving and export all start from one. The defaults are random weights.
 
-    model: Mapping[str, Any]  # keys of the `model:` section, nested. The user's own settings override them
+    A base model has settings and weights, and perhaps a robot, but no statistics.
+    """
+
+    # Keys of the `model:` section, nested. The user's own override them. Those that belong to robots hold for `robots`.
+    model: Mapping[str, Any] = field(default_factory=dict)
     weights: str = ""  # the file, index or sub-folder with the tensors. Empty: found by the usual names
     tokenizer: str | None = None  # a `Folder.location` or a hub name. None: that of `model.tokenizer`
     robots: Sequence[Robot] = ()
@@ -62,52 +72,68 @@ class Published:
     # Setting -> what it is, for each thing that serving needs and neither the folder nor the request gives.
     # Training takes the robot and its statistics from the data, so it asks only for the `model.*` ones.
     missing: Mapping[str, str] = field(default_factory=dict)
-    trained_on: Sequence[EpisodeRecord] = ()
+    trained_on: Sequence[EpisodeRecord] = ()  # by earlier runs
     keeps_statistics: bool = True  # False where the authors' fine-tuning replaces them with the dataset's
+    robot_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by robot, over those of `model`
+    caveats: Mapping[str, str] = field(default_factory=dict)  # by robot: a warning for a run that continues it
+    trained_slots: Sequence[int] = ()  # besides those of `robots`
 
-    def for_data(self, robots: Sequence[Robot], config: ModelConfig) -> Self:
-        """The policy as a run on these robots sees it: its robots and statistics carry the data's names.
+    # Only our own folders have these.
+    folder: Path | None = None  # with the tokenizer and the frozen encoders
+    sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # `data` and `training`, of its run
+    own_episodes: Sequence[EpisodeRecord] = ()  # what that run trained on
+    has_our_names: bool = False  # whether its tensors are named as our parameters are
 
-        An unnamed robot is taken for a robot of the data that has its widths, and no camera that it lacks.
-        """
-        if [robot.embodiment for robot in self.robots] != [UNNAMED]:
-            return self
-        (own,) = self.robots
-        same = []
-        for robot in robots:
-            known = dataclasses.replace(_with_cameras_of(robot, own), embodiment=robot.embodiment)
-            if _is_same_robot(known, robot):
-                same.append(known)
-        if not same:
-            return dataclasses.replace(self, robots=[dataclasses.replace(own, embodiment="")], statistics={})
-        statistics = {robot.embodiment: self.statistics[UNNAMED] for robot in same if UNNAMED in self.statistics}
-        return dataclasses.replace(self, robots=same, statistics=statistics)
+    # Whoever opens the folder adds these.
+    name: str = "random weights"
+    family: Any = None  # the `Model` subclass. None if the files do not say
+    request: Request = Request()
+    open_weights: Callable[[], Any] | None = None
+    resumed: Any = None  # the `Checkpoint`, if the run continues from it
+    is_backbone: bool = False  # if it is a model of another type, whose weights make only a part of the run's
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def network(self) -> dict[str, Any]:
+        """The keys of `model` that hold for any robot."""
+        return RobotKeys(self.family.config_class, self.model).others if self.family else {}
+
+    @property
+    def embodiments(self) -> list[Embodiment]:
+        found = []
+        for robot in self.robots:
+            name = robot.embodiment
+            settings = RobotKeys(self.family.config_class, self.model).of(name) | dict(
+                self.robot_settings.get(name, {})
+            )
+            own = Embodiment(robot, self.family.robot_config_class(), statistics=self.statistics.get(name, {}))
+            found.append(own.with_settings(settings))
+        return found
+
+    @property
+    def slots_in_use(self) -> list[int]:
+        return sorted({*self.trained_slots, *(own.slot for own in self.embodiments if own.slot is not None)})
 
 
-def _with_cameras_of(robot: Robot, known: Robot) -> Robot:
-    """`known`, with the robot's names for its cameras. LeRobot puts `observation.images.` before a bare name."""
-
-    def bare(camera: str) -> str:
-        return camera.removeprefix("observation.images.")
-
-    names = {bare(camera): camera for camera in robot.cameras}
-    cameras = {names.get(bare(camera), camera): size for camera, size in known.cameras.items()}
-    return dataclasses.replace(known, cameras=cameras)
+class Published(Origin):
+    """What a layout has read from a folder. A robot that it calls `UNNAMED` is matched by its widths and cameras."""
 
 
-def _is_same_robot(known: Robot, robot: Robot) -> bool:
-    has_same_widths = (known.state_dim, known.action_dim) == (robot.state_dim, robot.action_dim)
-    return has_same_widths and set(robot.cameras) <= set(known.cameras)
+def unscaled(robot: Robot) -> Summaries:
+    """For `Published.statistics` of a policy that scales nothing, and so comes with none."""
+    return {kind: Summary.unknown(robot.width(kind)) for kind in ("state", "action") if robot.width(kind)}
 
 
-def unsaid_settings(robot: Robot) -> dict[str, str]:
+def missing_settings(robot: Robot) -> dict[str, str]:
     """For `Published.missing`: what is still unknown of a robot that has no cameras, or no action width."""
-    unsaid = {}
+    missing = {}
     if not robot.cameras:
-        unsaid["robot.cameras"] = "the cameras' names, in the order that the policy was trained with"
+        missing["robot.cameras"] = "the cameras' names, in the order that the policy was trained with"
     if not robot.action_dim:
-        unsaid["robot.action_dim"] = "the width of the robot's action"
-    return unsaid
+        missing["robot.action_dim"] = "the width of the robot's action"
+    return missing
 
 
 class Layout(abc.ABC):
@@ -118,7 +144,7 @@ class Layout(abc.ABC):
         """Whether the folder holds this model in this layout. It is asked about every folder, so it reads little."""
 
     @abc.abstractmethod
-    def read(self, folder: Folder, request: Request) -> Published:
+    def read(self, folder: Folder, request: Request) -> Origin:
         """Reads the small files, and no weights. Whatever they ask for that we cannot honour is a `UserError`."""
 
 
@@ -155,42 +181,8 @@ def cannot_express(layout: str, what: str) -> UserError:
     return UserError(f"The {layout} layout cannot express {what}. Use --layout native, which `serve` takes.")
 
 
-class Fields:
-    """The keys of one of a folder's files. Each must be taken, expected or ignored: `finish` refuses the rest."""
-
-    def __init__(self, values: Any, where: str) -> None:
-        require(isinstance(values, Mapping), f"{where} must hold `key: value` pairs. Download it again.")
-        self.where, self._left = where, dict(values)
-
-    def take(self, key: str, *default: Any) -> Any:
-        """The key's value. Without a default, it must be there."""
-        require(default or key in self._left, f"{self.where} lacks `{key}`.")
-        return self._left.pop(key, *default)
-
-    def take_count(self, key: str, *default: Any) -> int:
-        """For a whole number above 0 that the reader calculates with."""
-        value = self.take(key, *default)
-        if not isinstance(value, int) or value < 1:
-            raise self.refusal(key, value, "it must be a whole number above 0")
-        return value
-
-    def expect(self, key: str, *supported: Any) -> None:
-        """For a setting of which only some values can be honoured. If it is absent, it has one of those."""
-        value = self._left.pop(key, supported[0])
-        if value not in supported:
-            raise self.refusal(key, value, f"only {brief(map(repr, supported))} can be")
-
-    def ignore(self, *keys: str) -> None:
-        """For keys that do not change what the policy computes, such as its optimizer's."""
-        for key in keys:
-            self._left.pop(key, None)
-
-    def refusal(self, key: str, value: Any, reason: str) -> UserError:
-        return UserError(f"{self.where} sets `{key}` to {repr(value)[:200]}, which is not supported: {reason}.")
-
-    def finish(self) -> None:
-        require(
-            not self._left,
-            f"{self.where} has settings that this release does not know, and so cannot honour: {brief(self._left)}. "
-            "Upgrade paddle-embodied, or remove them from a copy if you know that they change nothing.",
-        )
+def refuse_faults(layout: str, faults: Mapping[str, Any]) -> None:
+    """`faults` has each thing that the layout cannot express, and whether the policy has it."""
+    for what, is_present in faults.items():
+        if is_present:
+            raise cannot_express(layout, what)

@@ -1,20 +1,25 @@
 """A model is its settings, its network and the names of its weights. A `Processor` makes its batches."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from paddle_embodied.core.chunking import Chunking
 from paddle_embodied.core.config import DataConfig, ModelConfig
 from paddle_embodied.core.encoders import Encoder
-from paddle_embodied.core.errors import UserError, brief, require
-from paddle_embodied.core.joints import relative_dims
+from paddle_embodied.core.errors import UserError, brief
 from paddle_embodied.core.layouts import Layout
 from paddle_embodied.core.processors import EPISODES, EpisodeProcessor, Processor
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.text import Tokenizer, load_tokenizer
 from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.robots.embodiment import Embodiment, RobotConfig, RobotKeys
+from paddle_embodied.robots.slots import SlotTable
+from paddle_embodied.robots.statistics import Statistics, Summaries
 
 Config = TypeVar("Config", bound=ModelConfig)
 
@@ -30,6 +35,20 @@ class ParallelPlan:
     lora_trained: tuple[str, ...] = ()  # trained in full beside the adapters
 
 
+@dataclass(frozen=True)
+class Offers:
+    """What a policy can do beyond `forward` and `predict`."""
+
+    chunking: Chunking | None = None  # `predict` takes `steering=`, which these settings make
+    guidance: bool = False  # `predict` takes `guidance=`
+    imagination: bool = False  # `imagine(batch, sample)` gives the video that it expects
+    samples_on_device: bool = False  # `predict` never reads a tensor on the host, so a graph can record it
+
+    @staticmethod
+    def of(policy: Any) -> "Offers":
+        return getattr(policy, "offers", Offers())
+
+
 class Policy(Protocol):
     """A `paddle.nn.Layer` that knows no ranks, files or robot units. Frozen parameters have `stop_gradient` set.
 
@@ -38,6 +57,7 @@ class Policy(Protocol):
     """
 
     plan: ParallelPlan
+    offers: Offers  # may be left out
 
     def forward(self, batch: Any) -> Mapping[str, Any]:
         """A weighted sum for each loss term. The loss is the total of each sum over its global count."""
@@ -51,21 +71,69 @@ class Model(abc.ABC, Generic[Config]):
 
     config_class: ClassVar[type[ModelConfig]]
     data_config_class: ClassVar[type[DataConfig]] = DataConfig
+    robot_config_class: ClassVar[type[RobotConfig]] = RobotConfig
     sample_kinds: ClassVar[tuple[str, ...]]  # what it learns from: EPISODES, CONVERSATIONS
     layouts: ClassVar[Sequence[Layout]] = ()  # other projects' policy folders that it reads or writes
     steps_setting: ClassVar[str] = "inference_steps"  # the field of its config that --steps sets
 
-    def __init__(self, config: Config, robots: Sequence[Robot], tokenizer_source: Any = None) -> None:
+    def __init__(self, config: Config, robots: Sequence[Embodiment | Robot], tokenizer_source: Any = None) -> None:
+        """A bare `Robot` is a new one, and takes its settings from the config."""
         self.config = config
-        self.robots = {robot.embodiment: robot for robot in robots}
+        embodiments = [own if isinstance(own, Embodiment) else self.embodiment_of(own, config) for own in robots]
+        if slots := self.slot_table(config):
+            embodiments = slots.filled(embodiments)
+        self.embodiments = {own.name: own.with_conventions(self.conventions) for own in embodiments}
+        self.robots = {name: own.robot for name, own in self.embodiments.items()}
+        self.configs = {own.name: self._config_for(own) for own in embodiments}  # each with that robot's own keys
+        if len(embodiments) == 1:
+            (self.config,) = self.configs.values()
+        RobotKeys(type(config), dataclasses.asdict(config)).check_names(self.robots)
         self.tokenizer_source = config.tokenizer if tokenizer_source is None else tokenizer_source
+        self.check_robots()
         self.check()
+
+    @classmethod
+    def embodiment_of(cls, robot: Robot, config: Any, given: RobotKeys | None = None) -> Embodiment:
+        """For a robot that no checkpoint knows. `given` are those of the config's keys that the user set."""
+        settings = RobotKeys(type(config), dataclasses.asdict(config)).of(robot.embodiment)
+        return Embodiment(robot, cls.robot_config_class()).with_settings(settings)
+
+    def _config_for(self, own: Embodiment) -> Config:
+        keys: dict[str, Any] = {
+            item.name: getattr(own.config, item.name)
+            for item in dataclasses.fields(self.config)
+            if item.metadata.get("robot") is True
+        }
+        return dataclasses.replace(self.config, **keys)
+
+    @classmethod
+    def slot_table(cls, config: Config) -> SlotTable | None:
+        """For a network in which robots have weights of their own."""
+        return None
+
+    def slot(self, embodiment: str) -> int:
+        return self.embodiments[embodiment].slot or 0
+
+    @property
+    def conventions(self) -> Conventions:
+        """What its settings tell evaluation about every robot."""
+        return Conventions()
+
+    @property
+    def statistics(self) -> Statistics:
+        return {name: own.statistics for name, own in self.embodiments.items()}
+
+    def check_robots(self) -> None:  # noqa: B027
+        """The checks that all models of a kind share. They come before `check`."""
 
     def check(self) -> None:  # noqa: B027
         """Raises a `UserError` if the robots do not fit the config."""
 
     def check_new_run(self) -> None:  # noqa: B027
         """The same, for what a new run must not do although an existing one may go on doing it."""
+
+    def check_data(self, robot: Robot, summaries: Summaries) -> None:  # noqa: B027
+        """The same, for the statistics of a new run's data."""
 
     @abc.abstractmethod
     def processor(self, kind: str) -> Processor:
@@ -108,18 +176,6 @@ class Model(abc.ABC, Generic[Config]):
         return ()
 
     @classmethod
-    def settings_for_relative_actions(cls, config: Config, robots: Sequence[Robot]) -> Mapping[str, Any]:
-        """The `model:` keys that `data.relative_actions` stands for. Dimensions that are already chosen stay."""
-        key = "relative_action_dims"
-        reason = getattr(config, "refused_settings", {}).get(key, f"It has no model.{key}.")
-        require(hasattr(config, key), f"{config.model_type} cannot take data.relative_actions. {reason}")
-        if getattr(config, key):
-            return {}
-        choices = {relative_dims(robot, f"model.{key}") for robot in robots}
-        require(len(choices) == 1, f"The robots have their grippers in different places. Set model.{key} instead.")
-        return {key: choices.pop()}
-
-    @classmethod
     def settings_for_text(cls, config: Config, subtasks: bool) -> Mapping[str, Any]:
         """The `model:` keys that it needs to learn text beside actions: conversations, or else `subtasks`."""
         raise UserError(
@@ -135,11 +191,3 @@ class Model(abc.ABC, Generic[Config]):
     def backbone_map(self, policy: Any) -> WeightMap:
         """What the policy's tensors are called in the files of such a model."""
         return self.weight_map(policy)
-
-    def settings_for_next_run(self, robots: Sequence[Robot]) -> Mapping[str, Any]:
-        """`model:` keys for a run on these robots that starts from this model, such as each robot's own weights."""
-        return {}
-
-    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
-        """Where robots have weights of their own: for each, the setting that picks them, and its value in effect."""
-        return {}

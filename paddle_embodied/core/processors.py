@@ -1,28 +1,22 @@
 """Processors turn one kind of sample into batches. They run in the loading workers, so they import no Paddle."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from paddle_embodied.core.batch import Batch
 from paddle_embodied.core.config import RunConfig
+from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample, SampleSource, Transform, Window
-from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.robots.statistics import Statistics
 
 EPISODES = "episodes"
 CONVERSATIONS = "conversations"
-JointGroups = dict[str, tuple[int, int]]  # name -> start, end
 _FAR_FROM_THE_END = 1_000_000  # steps
 
 Sources = tuple[SampleSource, SampleSource | None]  # training samples, and validation samples if there are any
-
-
-def groups_or_whole(groups: Mapping[str, tuple[int, int]], width: int, name: str) -> JointGroups:
-    """The groups if they cover all columns, and else one group of that name."""
-    covered = {column for start, end in groups.values() for column in range(start, end)}
-    return dict(groups) if covered == set(range(width)) else {name: (0, width)}
 
 
 class Processor(abc.ABC):
@@ -57,15 +51,6 @@ class EpisodeProcessor(Processor):
         """Actions in a predicted chunk. A streaming policy's chunks may differ from this."""
         return len(self.window(robot, _FAR_FROM_THE_END, np.random.default_rng(0)).actions)
 
-    def predicted_columns(self, robot: Robot) -> Sequence[int]:
-        """The columns of the robot's action that a predicted chunk has, in order."""
-        return range(robot.action_dim)
-
-    def joint_groups(self, robot: Robot) -> tuple[JointGroups, JointGroups]:
-        """Named parts of the state and of the action. Together they have every column that the policy uses."""
-        state = groups_or_whole(robot.state_groups, robot.state_dim, "state")
-        return state, groups_or_whole(robot.action_groups, robot.action_dim, "action")
-
     def min_steps(self, robot: Robot) -> int:
         """A sample starts only where this many steps are left."""
         return 1
@@ -86,17 +71,17 @@ class EpisodeProcessor(Processor):
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         """The remaining steps: scaling, augmentation, text."""
 
-    @abc.abstractmethod
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Any:
         """What `Policy.predict` takes: a frozen dataclass of what the robot sees. It reads no actions.
 
         A policy that samples keeps its starting noise in a field `noise`, [samples, horizon, padded width], so that a
         caller can replace it. Noise for video goes in `video_noise`.
         """
+        raise UserError(f"{type(self).__name__} needs a method `observation_batch`, or else `collate`.")
 
-    @abc.abstractmethod
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Batch:
         """What `Policy.forward` takes. Usually a `TrainingBatch`: the observation batch, with targets added."""
+        raise UserError(f"{type(self).__name__} needs a method `training_batch`, or else `collate`.")
 
     def collate(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Any:
         """The batch for serving if the samples carry no targets, else the one for training."""

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 from typing_extensions import Self
 
-from paddle_embodied.core.conventions import Conventions
+from paddle_embodied.robots.conventions import Conventions
+
+UNNAMED = "robot"  # the embodiment of a policy whose folder gives its robot no name
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,15 @@ class Robot:
     # The joint of each dimension, where a dataset named them. Later datasets of this robot are put in the same order.
     state_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
+    # What a published folder does not say: its `name`, `cameras`, `state_dim` or `action_dim`. Any robot's will fit.
+    unknown: tuple[str, ...] = ()
+
+    def width(self, kind: str) -> int:
+        """Of the "state" or the "action"."""
+        return self.state_dim if kind == "state" else self.action_dim
+
+    def groups(self, kind: str) -> dict[str, tuple[int, int]]:
+        return self.state_groups if kind == "state" else self.action_groups
 
     @property
     def active_cameras(self) -> dict[str, tuple[int, int]]:

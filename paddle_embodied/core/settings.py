@@ -13,14 +13,24 @@ T = TypeVar("T")
 
 
 def setting(
-    default: Any, help: str, *, least: float | None = None, most: float | None = None, inherit: bool = True
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    most: float | None = None,
+    inherit: bool = True,
+    robot: bool | str = False,
 ) -> Any:
     """A dataclass field with its help text and its allowed range.
 
     A model setting passes from a checkpoint to a run that starts from it, unless `inherit` is off. Turn that off for
     what concerns only training, such as freezing and dropout.
+
+    With `robot`, its value is stored with each robot, and passes on only for that robot. True is for a key of a
+    `RobotConfig`. A name is for another way to give that key, or `slot`, or with `*` all keys: for every robot, or
+    by robot if the default is `{}`.
     """
-    metadata = {"help": help, "least": least, "most": most, "inherit": inherit}
+    metadata = {"help": help, "least": least, "most": most, "inherit": inherit, "robot": robot}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

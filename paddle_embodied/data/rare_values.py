@@ -1,19 +1,18 @@
 """Keeps scaled values bounded for a dimension that rests nearly always and then moves, such as a gripper.
 
 Its quantiles and deviation measure only the noise at rest, so scaling by them would turn a move into a target in the
-hundreds. The figures are widened before they are saved, so that serving and every export scale as training did.
+hundreds. The statistics are widened before they are saved, so that serving and every export scale as training did.
 """
 
 import dataclasses
 
 import numpy as np
 
-from paddle_embodied.core.statistics import Summary
+from paddle_embodied.robots.statistics import EQUAL_QUANTILES, Summary
 
 _MOST = 10  # an action is widened if a scaled value would pass this
 _TAIL_BECOMES = 8  # the largest scaled value afterwards, where the bulk of the values is a signal too
 _RESTING = 50  # past this many quantile spreads, the bulk is only noise, and the largest value becomes 1
-_EQUAL_QUANTILES = 1e-3  # of the half range. Below it, the scaling itself falls back on the range
 
 
 def _reach(summary: Summary, centre: np.ndarray) -> np.ndarray:
@@ -26,7 +25,7 @@ def widened(summary: Summary, kind: str) -> Summary:
     reach, reach_from_mean = _reach(summary, centre), _reach(summary, summary.mean)
     is_resting = reach > _RESTING * spread
     may_change = ~summary.flat & (is_resting | (kind != "state"))
-    smallest_used = _EQUAL_QUANTILES * (summary.max - summary.min) / 2
+    smallest_used = EQUAL_QUANTILES * (summary.max - summary.min) / 2
     has_narrow_quantiles = may_change & (smallest_used <= spread) & (_MOST * spread < reach)
     has_narrow_std = may_change & (smallest_used <= summary.std) & (_MOST * summary.std < reach_from_mean)
     wider = np.where(is_resting, reach, reach / _TAIL_BECOMES)

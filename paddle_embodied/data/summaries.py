@@ -11,12 +11,12 @@ from filelock import FileLock
 from paddle_embodied.core.errors import brief
 from paddle_embodied.core.files import cache_root, digest
 from paddle_embodied.core.sample import Draw, Robot
-from paddle_embodied.core.statistics import Statistics, Summary, statistics_from_json, statistics_to_json
 from paddle_embodied.data.cached_json import read_cached, write_cached
 from paddle_embodied.data.rare_values import rare_dimensions, widened
 from paddle_embodied.data.windows import Part, Windows
+from paddle_embodied.robots.statistics import NAMES, Statistics, Summary, summaries_from_json, summaries_to_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_FRAMES = 2_000_000  # beyond these, an evenly spaced selection is summarised, with the extremes of all
 MAX_WINDOWS = 20_000
 
@@ -50,18 +50,20 @@ def rare_value_warnings(kind: str, summary: Summary) -> list[str]:
 
 
 def _cached_summaries(windows: Windows, robot: Robot) -> dict[str, Summary]:
-    family, name = windows.family, robot.embodiment
+    family = windows.family
     steps = family.action_transforms(robot)
     chosen = [(part.scan.key, list(part.episodes)) for part in windows.parts]
-    key = digest(FORMAT_VERSION, chosen, (steps, getattr(family, "config", family)) if steps else None)
+    key = digest(
+        FORMAT_VERSION, chosen, (steps, getattr(family, "config", family), family.horizon(robot)) if steps else None
+    )
     path = cache_root() / "statistics" / f"{key}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         stored = read_cached(path)
         if stored is None:
-            stored = statistics_to_json({name: _of_windows(windows, robot) if steps else of_frames(windows.parts)})
+            stored = summaries_to_json(_of_windows(windows, robot) if steps else of_frames(windows.parts))
             write_cached(path, stored)
-    return dict(statistics_from_json(stored)[name])
+    return summaries_from_json(stored)
 
 
 def _episode_rows(parts: Sequence[Part], kind: str) -> Iterator[np.ndarray]:
@@ -126,5 +128,5 @@ def _of_windows(windows: Windows, robot: Robot) -> dict[str, Summary]:
             by_step[offset] += [action] if sample.action_valid[offset] else []
     pooled = Summary.of(np.array([action for actions in by_step.values() for action in actions]))
     each = [Summary.of(np.array(actions)) if actions else pooled for actions in by_step.values()]
-    stacked = Summary(**{name: np.stack([getattr(summary, name) for summary in each]) for name in vars(pooled)})
+    stacked = Summary.from_json({name: [getattr(summary, name) for summary in each] for name in NAMES})
     return {"action": pooled, "action_by_step": stacked} | ({"state": Summary.of(np.array(states))} if states else {})

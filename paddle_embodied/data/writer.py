@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import write_json
-from paddle_embodied.core.statistics import Summary
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.encoding import VideoWriter
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"

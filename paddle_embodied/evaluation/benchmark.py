@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from paddle_embodied.core.conventions import GRIPPER_HELP, Conventions, Flip, Gripper
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.settings import setting
+from paddle_embodied.robots.conventions import GRIPPER_HELP, Conventions, Flip, Gripper
 
 FLIP_HELP = "How the simulator's frames are mirrored for the policy."
 _MIRRORED_AXES = {"none": (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}

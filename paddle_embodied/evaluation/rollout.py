@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.errors import brief, require, unknown
 from paddle_embodied.core.sample import seeded
 from paddle_embodied.core.settings import build, setting
 from paddle_embodied.evaluation.benchmark import Benchmark, Observation, Status, TrainedRobot
 from paddle_embodied.evaluation.playback import Chunk, Chunking, Playback
+from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.serving.keys import pair_cameras
 from paddle_embodied.transforms.encoding import write_video
 

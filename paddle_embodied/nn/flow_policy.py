@@ -8,6 +8,7 @@ from paddle import Tensor, nn
 
 from paddle_embodied.core.advantage import Guidance
 from paddle_embodied.core.chunking import Chunking, Steering
+from paddle_embodied.core.model import Offers
 from paddle_embodied.nn import flow
 from paddle_embodied.ops.arrays import to_tensors
 
@@ -19,13 +20,11 @@ class FlowPolicy(nn.Layer, metaclass=abc.ABCMeta):
     published with the opposite convention converts inside `velocity`.
     """
 
-    samples_on_device = True  # so that a CUDA graph can record `predict`
-
     def __init__(self, inference_steps: int, shift: float = 1.0, chunking: Chunking | None = None) -> None:
         """A `shift` above 1 spends more of the steps at high noise."""
         super().__init__()
         self.inference_steps, self.shift = inference_steps, shift
-        self.chunking = chunking or Chunking()
+        self.offers = Offers(chunking or Chunking(), guidance=True, samples_on_device=True)
 
     @abc.abstractmethod
     def observe(self, batch: Any) -> Any:

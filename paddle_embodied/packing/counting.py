@@ -78,7 +78,7 @@ class Counter:
         data = chunk.file.read(chunk.start, chunk.end)
         if self.cache is None:
             return self._count(chunk.file, data)
-        key = digest(self._settings, chunk.file.folder, chunk.file.encoding, hashlib.sha256(data).digest())
+        key = digest(self._settings, chunk.file.folder, hashlib.sha256(data).digest())
         entry = self.cache / f"{key}.jsonl"
         with contextlib.suppress(OSError, ValueError, TypeError):  # an absent or damaged entry is made again
             counts = Counts(**json.loads(entry.read_bytes()))

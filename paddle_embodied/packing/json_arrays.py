@@ -1,4 +1,4 @@
-"""Copies a JSON array, or a series of indented objects, to a JSONL file in the cache. It holds one item at a time."""
+"""Copies a JSON array, indented objects or lines in another encoding to UTF-8 JSONL in the cache, an item at a time."""
 
 import json
 import re
@@ -61,17 +61,21 @@ def _items(file: TextIO, path: Path, longest: int) -> Iterator[Any]:
         )
         require(not reader.peek(), f"{path} goes on after its JSON array. Keep one array, or one object on each line.")
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+        raise
     except (ValueError, RecursionError) as error:
         reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "too deep or too long"
         raise UserError(f"{path}, item {number}: it is not valid JSON ({reason}). Mend the file.") from None
 
 
-def jsonl_copy(path: Path, encoding: str, longest_item: int) -> Path:
-    """Its line n is item n. It is made again when the file changes."""
+def jsonl_copy(path: Path, encoding: str, longest_item: int | None = None) -> Path:
+    """Its line n is item n, or without `longest_item` line n. It is made again when the file changes."""
     copy = cache_root() / "jsonl" / f"{digest(stamp(path.resolve()), path.stat().st_ctime_ns)}.jsonl"
     if not copy.exists():
-        with path.open(encoding=encoding) as file, replacing(copy) as temporary, temporary.open("wb") as lines:
-            for item in _items(file, path, longest_item):
-                lines.write(json.dumps(item, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        with path.open(encoding=encoding) as file, replacing(copy) as temporary, temporary.open("wb") as written:
+            items = _items(file, path, longest_item) if longest_item else None
+            try:
+                for line in file if items is None else (json.dumps(item, ensure_ascii=False) + "\n" for item in items):
+                    written.write(line.encode(errors="backslashreplace"))
+            except UnicodeDecodeError:
+                raise UserError(f"{path} is not {encoding.upper()} text throughout. Save it again as UTF-8.") from None
     return copy

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.files import read_text, text_encoding
@@ -29,10 +29,9 @@ class BadRow(UserError):
 @dataclass(frozen=True)
 class JsonLines:
     path: Path
-    encoding: str
-    newline: bytes
-    copy: Path | None = None  # read in place of a file that is a JSON array
     image_folder: Path | None = None
+    copy: Path | None = None  # read in place of a file that is a JSON array, or is not UTF-8 with line feeds
+    unit: str = "line"
 
     @classmethod
     def open(cls, path: Path, image_folder: Path | None = None) -> Self:
@@ -44,9 +43,9 @@ class JsonLines:
         encoding = text_encoding(head)
         text = head.decode(encoding, errors="replace")
         if _ARRAY_OR_INDENTED.match(text.lstrip(_BLANK)):
-            return cls(path, "utf-8", b"\n", jsonl_copy(path, encoding, MAX_LINE_BYTES), image_folder)
-        newline = "\r" if "\r" in text[:-1] and "\n" not in text else "\n"
-        return cls(path, encoding, newline.encode(encoding), image_folder=image_folder)
+            return cls(path, image_folder, jsonl_copy(path, encoding, MAX_LINE_BYTES), "item")
+        is_usual = encoding == "utf-8" and ("\n" in text or "\r" not in text[:-1])
+        return cls(path, image_folder, None if is_usual else jsonl_copy(path, encoding))
 
     @property
     def _source(self) -> Path:
@@ -58,29 +57,17 @@ class JsonLines:
         return str(self.image_folder or self.path.parent)
 
     def where(self, line: int) -> str:
-        return f"{self.path}, {'item' if self.copy else 'line'} {line}"
-
-    def _line_end(self, data: bytes, start: int) -> int:
-        """Just past the next newline, or 0. In UTF-16 its bytes can also straddle two other characters."""
-        found = data.find(self.newline, start)
-        while found >= 0 and found % len(self.newline):
-            found = data.find(self.newline, found + 1)
-        return found + len(self.newline) if found >= 0 else 0
-
-    def _next_line(self, file: BinaryIO, position: int) -> int:
-        file.seek(position)
-        while block := file.read(1 << 14):
-            if end := self._line_end(block, 0):
-                return file.tell() - len(block) + end
-            require(file.tell() - position < MAX_LINE_BYTES, f"{self.path} has a line of over 256 MiB. Is it JSONL?")
-        return file.tell()
+        return f"{self.path}, {self.unit} {line}"
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Byte ranges of whole lines. They depend on the content alone, so any number of workers shares a cache."""
         start, size = 0, self._source.stat().st_size
         with self._source.open("rb") as file:
             while start < size:
-                end = min(size, self._next_line(file, start + CHUNK_BYTES))
+                file.seek(start + CHUNK_BYTES)
+                rest = file.readline(MAX_LINE_BYTES)
+                require(len(rest) < MAX_LINE_BYTES, f"{self.path} has a line of over 256 MiB. Is it JSONL?")
+                end = min(size, file.tell())
                 yield start, end
                 start = end
 
@@ -93,17 +80,17 @@ class JsonLines:
         """The byte range of each line of a chunk, blank ones included."""
         start = 0
         while start < len(data):
-            end = self._line_end(data, start) or len(data)
+            end = data.find(b"\n", start) + 1 or len(data)
             yield start, end
             start = end
 
     def parse(self, line: bytes) -> dict[str, Any] | None:
         """None for a blank line."""
         try:
-            text = line.decode(self.encoding).strip(_BLANK)
+            text = line.decode().strip(_BLANK)
             row = json.loads(text) if text else None
         except UnicodeDecodeError:
-            raise BadRow(f"it is not {self.encoding.upper()} text; save the file as UTF-8") from None
+            raise BadRow("it is not UTF-8 text; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
             raise BadRow(f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
         except (ValueError, RecursionError):

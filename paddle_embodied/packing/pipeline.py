@@ -50,7 +50,7 @@ class _Rejects:
 
     def __call__(self, faults: Sequence[Fault]) -> None:
         for (source, start, end), line, reason in faults:
-            text = source.read(start, end).decode(source.encoding, errors="replace").strip("\ufeff\r\n")
+            text = source.read(start, end).decode(errors="replace").strip("\ufeff\r\n")
             _write_line(self.file, {"file": str(source.path), "line": line, "reason": reason, "text": text})
         if not self.count:
             logger.warning(f"Skipping bad rows. The first is {faults[0]}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from paddle_embodied.core.errors import UserError, brief, require, unknown
 from paddle_embodied.core.sample import Robot, Sample
-from paddle_embodied.core.statistics import Summary
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.images import fit_inside
 
 KEYS = ("images", "state", "prompt", "embodiment", "previous_actions", "delay", "subtask")

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,15 +12,15 @@ import numpy as np
 import paddle
 
 from paddle_embodied.core import advantage
-from paddle_embodied.core.chunking import Chunking, Steering
+from paddle_embodied.core.chunking import Steering
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.files import digest
-from paddle_embodied.core.model import Model
+from paddle_embodied.core.model import Model, Offers
 from paddle_embodied.core.processors import CoTrainingProcessor
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.serving import observations
-from paddle_embodied.transforms.pipeline import Applied, Pipeline
+from paddle_embodied.transforms.pipeline import InverseTransform, Pipeline
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Request:
     session: "PolicyRunner"
     draw: Draw
     sample: Sample
-    applied: Applied
+    inverse: InverseTransform
     steering: Steering | None
     warnings: list[str]
     unlabelled: Sample | None = None  # for guidance: the same without its advantage label
@@ -56,10 +55,10 @@ class PolicyRunner:
         """
         self.policy, self.family, self.pipeline, self.seed = policy, family, pipeline, seed
         self.embodiment, self.computing, self.overrides = embodiment, computing, overrides
-        self.chunking: Chunking | None = getattr(policy, "chunking", None)
+        self.chunking = Offers.of(policy).chunking
         self.guidance = family.config.advantage_guidance or 0.0
         require(
-            self.guidance in (0, 1) or "guidance" in inspect.signature(policy.predict).parameters,
+            self.guidance in (0, 1) or Offers.of(policy).guidance,
             f"{family.config.model_type} has no guidance by advantage. Set model.advantage_guidance=1.",
         )
         self.can_batch = False  # until `warm_up` has seen that the policy remembers nothing between calls
@@ -91,7 +90,7 @@ class PolicyRunner:
 
     def _described(self, robot: Robot) -> dict[str, Any]:
         episodes = self.family.episodes
-        columns = episodes.predicted_columns(robot)
+        columns = self.family.embodiments[robot.embodiment].predicted_columns
         return {
             "cameras": {camera: list(size) for camera, size in robot.active_cameras.items()},
             "state_dim": robot.state_dim,
@@ -131,18 +130,20 @@ class PolicyRunner:
         name = observation.get("embodiment")
         robot = observations.choose_robot(self.family.robots, self.embodiment if name is None else name)
         raw = observations.to_sample(observation, robot, self.family.episodes.streams)
-        previous = observations.previous_chunk(observation, len(self.family.episodes.predicted_columns(robot)))
+        previous = observations.previous_chunk(
+            observation, len(self.family.embodiments[robot.embodiment].predicted_columns)
+        )
         # To a streaming policy a single frame starts an episode, and some give poses relative to its first.
         if self._memory is None or all(len(frames) == 1 for frames in raw.images.values()):
             self._first_state = raw.state
         raw = self._with_subtask(raw.with_extras(first_state=self._first_state))
         task, label = advantage.split(raw.instruction)
         label = label or (advantage.POSITIVE if self.guidance else "")
-        sample, applied = self.pipeline.apply(raw.replace(instruction=task + label), None)
+        sample, inverse = self.pipeline.apply(raw.replace(instruction=task + label), None)
         unlabelled = None if self.guidance in (0, 1) else self.pipeline.apply(raw.replace(instruction=task), None)[0]
-        steering = None if previous is None else self._steering(robot, applied, *previous)
+        steering = None if previous is None else self._steering(robot, inverse, *previous)
         draw, warnings = Draw(self.seed, self._calls), self._warnings(raw, robot)
-        return Request(self, draw, sample, applied, steering, warnings, unlabelled, raw.extras.get("subtask"))
+        return Request(self, draw, sample, inverse, steering, warnings, unlabelled, raw.extras.get("subtask"))
 
     def _with_subtask(self, raw: Sample) -> Sample:
         episodes = self.family.episodes
@@ -154,7 +155,7 @@ class PolicyRunner:
         with paddle.no_grad(), self.computing():
             return raw.with_extras(subtask=episodes.predict_subtask(self.policy, self.pipeline.apply(raw, None)[0]))
 
-    def _steering(self, robot: Robot, applied: Applied, previous: np.ndarray, delay: int) -> Steering:
+    def _steering(self, robot: Robot, inverse: InverseTransform, previous: np.ndarray, delay: int) -> Steering:
         if self.chunking is None:
             raise UserError(
                 f"{self.family.config.model_type} cannot continue a chunk, as its metadata says. Leave "
@@ -163,7 +164,7 @@ class PolicyRunner:
         horizon = self.family.episodes.horizon(robot)
         sent = min(len(previous), horizon)
         whole = np.pad(previous[:sent], ((0, horizon - sent), (0, 0)), mode="edge")
-        return self.chunking.steering(applied.to_model_units(whole), sent, delay, self.policy.inference_steps)
+        return self.chunking.steering(inverse.to_model_units(whole), sent, delay, self.policy.inference_steps)
 
     def _warnings(self, raw: Sample, robot: Robot) -> list[str]:
         trained = self.pipeline.statistics.get(robot.embodiment, {}).get("state")
@@ -194,7 +195,7 @@ class PolicyRunner:
 
     def finish(self, request: Request, actions: np.ndarray) -> dict[str, Any]:
         # Checked on both sides, since a transform may clip a NaN away, or overflow.
-        in_robot_units = request.applied(actions) if np.isfinite(actions).all() else actions
+        in_robot_units = request.inverse(actions) if np.isfinite(actions).all() else actions
         require(
             np.isfinite(in_robot_units).all(),
             "The policy's actions are not finite, so none are given. Check the state's units, and the run's loss.",

@@ -48,7 +48,6 @@ class Trainer:
     def __init__(self, policy: nn.Layer, optimizer: ShardedOptimizer, config: TrainingConfig, batch_size: int) -> None:
         self.policy, self.optimizer, self.config, self.batch_size = policy, optimizer, config, batch_size
         self.world = optimizer.world
-        self.engine = optimizer.engine  # for subclasses. This class uses only the optimizer's public methods
         self.step = self.samples = self.skipped = self.skipped_in_a_row = 0
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.hooks: list[Callable[[Trainer], None]] = []  # called on every rank after each step
@@ -61,7 +60,7 @@ class Trainer:
         if self.device.is_accelerator:
             checklist.check_fused_operations()
         if self.device.may_autocast(config.dtype):
-            precision.keep_in_float32(policy, policy.plan.float32 if hasattr(policy, "plan") else ())
+            precision.keep_in_float32(policy, policy.plan.float32)
         self.average = None if config.ema_decay is None else MovingAverage(config.ema_decay)
         if self.average is not None:
             optimizer.add_follower(self.average)

@@ -8,7 +8,7 @@ import numpy as np
 from paddle_embodied.core.config import Augmentation
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.sample import Robot, Sample, Transform
-from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.augmentation import augmented
 from paddle_embodied.transforms.images import Resize
 
@@ -42,17 +42,17 @@ class Pipeline:
             return self._steps_of(dataclasses.replace(robot, cameras=sizes))  # type: ignore[arg-type]
         return self.steps[sample.embodiment]
 
-    def apply(self, sample: Sample, rng: np.random.Generator | None) -> tuple[Sample, "Applied"]:
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> tuple[Sample, "InverseTransform"]:
         """The model's input, and the function that takes its predicted actions back to robot units."""
         trail = []
         for step in self._steps_for(sample):
             trail.append((step, sample))
             sample = step.apply(sample, rng)
-        return sample, Applied(trail)
+        return sample, InverseTransform(trail)
 
 
 @dataclasses.dataclass(frozen=True)
-class Applied:
+class InverseTransform:
     """Each step with the sample that it was given, since a relative action depends on that sample's state."""
 
     trail: Sequence[tuple[Transform, Sample]]

@@ -1,86 +1,46 @@
 """Scaling, offsetting and padding states and actions."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Sample, Transform
-from paddle_embodied.core.statistics import PublishedSummary, Summary
-
-Scaling = Literal["q99", "min_max", "mean_std", "scale", "identity"]
-
-
-@dataclass(frozen=True)
-class Affine:
-    """(x - centre) / spread, in float64. With figures for each step, a shorter window uses the first ones."""
-
-    centre: np.ndarray
-    spread: np.ndarray
-    flat: np.ndarray
-
-    @classmethod
-    def fit(cls, summary: Summary, mode: Scaling) -> Self:
-        zeros, half_range = np.zeros_like(summary.mean), (summary.max - summary.min) / 2
-        if mode == "identity":
-            return cls(zeros, zeros + 1, zeros > 0)
-        centre, spread = {
-            "q99": ((summary.q01 + summary.q99) / 2, (summary.q99 - summary.q01) / 2),
-            "min_max": ((summary.min + summary.max) / 2, half_range),
-            "mean_std": (summary.mean, summary.std),
-            "scale": (zeros, np.maximum(np.abs(summary.min), np.abs(summary.max))),
-        }[mode]
-        require(
-            np.isfinite(centre + spread).all(),
-            f"The checkpoint's statistics lack the figures for '{mode}' scaling. Keep its own scaling, or recompute "
-            "them with --statistics data.",
-        )
-        if isinstance(summary, PublishedSummary):
-            return cls(centre, spread, summary.flat)
-        # A gripper that rarely moves has equal quantiles, which would blow its few moves up.
-        spread = np.where(spread < 1e-3 * half_range, half_range, spread)
-        return cls(np.where(summary.flat, summary.mean, centre), np.where(summary.flat, 1, spread), summary.flat)
-
-    def _figures(self, rows: int) -> list[np.ndarray]:
-        return [part[:rows] if part.ndim == 2 else part for part in (self.centre, self.spread, self.flat)]
-
-    def forward(self, values: np.ndarray) -> np.ndarray:
-        centre, spread, flat = self._figures(len(values))
-        return np.where(flat, 0, (values - centre) / spread).astype(np.float32)
-
-    def backward(self, values: np.ndarray) -> np.ndarray:
-        """A dimension that never moved in training stays where it was, whatever the model says."""
-        centre, spread, flat = self._figures(len(values))
-        return np.where(flat, centre, values * spread + centre).astype(np.float32)
+from paddle_embodied.robots.scaling import Scale, Scaling
+from paddle_embodied.robots.statistics import Summaries
 
 
 @dataclass(frozen=True)
 class Normalize(Transform):
-    state: Affine | None
-    actions: Affine
-    clip: float | None = None
+    """Each limit bounds the size of scaled values. It is one number, or one for each column."""
+
+    state: Scale | None
+    actions: Scale
+    state_limit: Any = np.inf
+    target_limit: Any = np.inf
+    prediction_limit: Any = np.inf
 
     @classmethod
-    def fit(cls, summaries: Mapping[str, Summary], mode: Scaling, clip: float | None = None) -> Self:
-        state = Affine.fit(summaries["state"], mode) if "state" in summaries else None
-        return cls(state, Affine.fit(summaries["action"], mode), clip)
-
-    def _clipped(self, values: np.ndarray) -> np.ndarray:
-        return values if self.clip is None else np.clip(values, -self.clip, self.clip)
+    def fit(cls, summaries: Summaries, mode: Scaling, clip: float | None = None) -> Self:
+        state = summaries["state"].scale(mode) if "state" in summaries else None
+        return cls(state, summaries["action"].scale(mode), *[np.inf if clip is None else clip] * 3)
 
     def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
         if sample.state is None or self.state is None:
             return sample
-        return sample.replace(state=self._clipped(self.state.forward(sample.state)))
+        return sample.replace(state=_clipped(self.state.forward(sample.state), self.state_limit))
 
     def apply_to_targets(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
-        return sample.replace(actions=self._clipped(self.actions.forward(sample.targets)))
+        return sample.replace(actions=_clipped(self.actions.forward(sample.targets), self.target_limit))
 
     def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        return self.actions.backward(self._clipped(actions))
+        return self.actions.backward(_clipped(actions, self.prediction_limit))
+
+
+def _clipped(values: np.ndarray, limit: Any) -> np.ndarray:
+    return np.clip(values, -limit, limit).astype(values.dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -112,6 +72,42 @@ class RelativeActions(Transform):
 
     def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
         return self._shifted(actions, seen, 1)
+
+
+@dataclass(frozen=True)
+class FlipDims(Transform):
+    """1 - x, as for a gripper that the model knows the other way round."""
+
+    dims: tuple[int, ...]
+
+    def _flipped(self, values: np.ndarray) -> np.ndarray:
+        return np.where(np.isin(np.arange(values.shape[1]), self.dims), 1 - values, values)
+
+    def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        return sample if sample.state is None else sample.replace(state=self._flipped(sample.state))
+
+    def apply_to_targets(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        return sample.replace(actions=self._flipped(sample.targets))
+
+    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
+        return self._flipped(actions)
+
+
+@dataclass(frozen=True)
+class ToggleGrippers(Transform):
+    """Turns predicted grippers from 0 closed and 1 open into LIBERO's commands: 1 closes, and -1 opens."""
+
+    dims: tuple[int, ...]
+
+    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
+        commands = actions.copy()
+        commands[:, self.dims] = np.sign(0.5 - actions[:, self.dims])
+        return commands
+
+    def to_model_units(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
+        openness = actions.copy()
+        openness[:, self.dims] = (1 - actions[:, self.dims]) / 2
+        return openness
 
 
 def pad_columns(values: np.ndarray, width: int) -> np.ndarray:

@@ -52,7 +52,7 @@ def export_case(folder: Path, tokenizer: Path) -> None:
     api.export(run, folder, layout)
     policy = load_policy(run)
     family = policy.family
-    noise_shape = (family.config.action_horizon, family.action_width)
+    noise_shape = (family.config.action_horizon, family.width("action"))
     cameras, act = family.robots["arm"].cameras, robots.acting(policy)
     robots.record(
         folder.with_suffix(".json"), cameras, states, act, noise_shape, sizes=dataclasses.asdict(family.config)

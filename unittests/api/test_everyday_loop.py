@@ -106,7 +106,7 @@ def test_validation_gives_the_served_policys_error_on_the_named_episodes(validat
 def test_a_later_run_cannot_validate_on_what_was_trained_on_or_resume_with_other_actions(validated, dataset, tmp_path):
     with pytest.raises(UserError, match="data.validation_ids names 2 .* trained on"):
         trained(dataset, tmp_path / "later", "data.validation_ids=[1,2]", pretrained_checkpoint=validated)
-    with pytest.raises(UserError, match="would change what .* predicts"):
+    with pytest.raises(UserError, match="other values of model.relative_action_dims"):
         trained(dataset, trained(dataset, tmp_path / "run"), "data.relative_actions=true", resume=True)
 
 

@@ -60,13 +60,13 @@ def act(source, **images):
 
 
 def trained_episodes(run):
-    return set(open_origin(run, "run").saved.description.own_episodes[0].episodes)
+    return set(open_origin(run, "run").own_episodes[0].episodes)
 
 
 def test_settings_camera_order_and_statistics_are_kept(first, second):
     run = second("data.exclude_episodes=[4]")
     np.testing.assert_array_equal(act(run), act(first))
-    assert not open_origin(run, "run").saved.config.model.train_expert_only  # freezing is each run's own choice
+    assert not load_policy(run).family.config.train_expert_only  # freezing is each run's own choice
 
 
 def test_statistics_are_recomputed_on_request(first, second):
@@ -88,8 +88,8 @@ def test_a_resumed_run_says_where_it_comes_from(first, dataset, tmp_path, caplog
 
 def test_the_users_settings_win_with_a_warning(second, caplog):
     run = second("model.relative_action_dims=[]")
-    assert open_origin(run, "run").saved.config.model.relative_action_dims == ()
-    assert "replace those of" in caplog.text
+    assert load_policy(run).family.configs["arm"].relative_action_dims == ()
+    assert "replace those that the checkpoint has for 'arm': relative_action_dims" in caplog.text
     assert "gets its statistics from the data: your model settings change what its actions mean" in caplog.text
     with pytest.raises(UserError, match="--statistics checkpoint cannot be honoured"):
         second("model.relative_action_dims=[]", statistics="checkpoint", output_dir=run.with_name("other"))
@@ -98,7 +98,7 @@ def test_the_users_settings_win_with_a_warning(second, caplog):
 def test_a_setting_changed_in_python_counts_as_the_users(first, dataset, tmp_path):
     config = load_config("pi05_tiny", dataset_path=dataset, pretrained_checkpoint=first, output_dir=tmp_path, **QUICK)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, inference_steps=3))
-    model = open_origin(train(config).folder, "run").saved.config.model
+    model = load_policy(train(config).folder).family.config
     assert (model.inference_steps, model.action_horizon) == (3, 4)
 
 

@@ -10,11 +10,11 @@ import pytest
 from paddle_embodied import UserError, load_config
 from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.core.sample import Draw
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.data import handles, summaries, video
 from paddle_embodied.data.rare_values import widened
 from paddle_embodied.data.sampler import STRETCH, Sampler
-from paddle_embodied.transforms.vectors import Affine
+from paddle_embodied.ops.linear import Affine
+from paddle_embodied.robots.statistics import Summary
 from unittests.data.recordings import key_of, record, spelled, video_file, write
 
 pytestmark = pytest.mark.usefixtures("cache")

@@ -13,11 +13,11 @@ from paddle_embodied.api.configs import config_from
 from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.core.config import DummyConfig
 from paddle_embodied.core.sample import Draw
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.data.dummy import DummyReader
 from paddle_embodied.data.loader import load_steps
 from paddle_embodied.data.mixture import open_datasets
 from paddle_embodied.data.sampler import Sampler, split_batch
+from paddle_embodied.robots.statistics import Summary
 from unittests.datasets import numbers_on, write_v2, write_v3
 
 pytestmark = pytest.mark.usefixtures("cache")

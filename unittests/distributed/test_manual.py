@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from paddle_embodied.distributed import disable_auto_dp
+from paddle_embodied.distributed.scripts.spellings import disable_auto_dp
 from unittests.devices.harness import run_on_device
 from unittests.distributed.fresh_scripts import SCRIPTS, numbers
 from unittests.launching import ROOT, finish, launcher, run_cases, start

@@ -6,10 +6,10 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
-from paddle_embodied.distributed import disable_auto_dp
 from paddle_embodied.distributed.scripts import interception, row_rules, tracking
 from paddle_embodied.distributed.scripts.parts import Rows, Unknown
 from paddle_embodied.distributed.scripts.shares import Share
+from paddle_embodied.distributed.scripts.spellings import disable_auto_dp
 
 ROWS, PARTS = 7, [slice(0, 4), slice(4, 6), slice(6, 7)]
 RNG = np.random.default_rng(0)

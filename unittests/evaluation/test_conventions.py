@@ -10,12 +10,13 @@ import pytest
 
 from paddle_embodied import UserError, load_config, train
 from paddle_embodied.cli import main
-from paddle_embodied.core.conventions import shown_by_data
-from paddle_embodied.core.statistics import PublishedSummary, Summary
 from paddle_embodied.data.writer import DatasetWriter
 from paddle_embodied.evaluation.catalog import make_benchmark
 from paddle_embodied.evaluation.fitting import fit_to_policy
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol, play
+from paddle_embodied.robots.conventions import shown_by_data
+from paddle_embodied.robots.scaling import Normalizer
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.serving.client import PolicyClient
 from paddle_embodied.serving.server import PolicyServer
 from paddle_embodied.serving.spawning import own_server
@@ -102,7 +103,7 @@ def simpler(monkeypatch):
 def test_the_grippers_range_shows_its_convention(width, values, gripper):
     actions = np.column_stack([np.full((2, width - 1), -0.9), values])
     assert shown_by_data("none", {"action": Summary.of(actions)}).gripper == gripper
-    only_quantiles = PublishedSummary.from_figures(q01=actions[0], q99=actions[1])
+    only_quantiles = Summary.published({"q01": actions[0], "q99": actions[1]}, Normalizer(), "")
     assert shown_by_data("none", {"action": only_quantiles}).gripper == gripper
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paddle_embodied.cli import main
+from unittests.formats import store_robots
 from unittests.formats.store import actions_of
 from unittests.training.runs import metrics
 
@@ -50,3 +51,11 @@ def test_a_later_version_asks_for_an_upgrade(expected, file, command, capsys):
     Path(file).write_text(json.dumps(values | {"format_version": 99}) + "\n")
     assert main(command.split()) == 1
     assert "upgrade paddle-embodied" in capsys.readouterr().err.lower()
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("v*/robots/*")), ids=lambda path: path.name)
+def test_each_robot_keeps_its_slot_columns_and_scaling(folder, tmp_path):
+    found, stored = store_robots.actions_of(folder, tmp_path), json.loads((folder / "actions.json").read_text())
+    assert list(found) == list(stored)
+    for name, actions in stored.items():
+        np.testing.assert_allclose(found[name], actions, rtol=1e-5, atol=1e-5)

@@ -263,7 +263,7 @@ def test_the_size_of_the_picture_can_choose_the_canvas_and_the_shift(size, canva
         ({"min_horizon": 36}, "must not exceed action_horizon"),
         ({"canvases": ((60, 64),)}, "multiples of 16"),
         ({"max_action_dim": 6}, "Raise model.max_action_dim"),
-        ({"domain_id": 32}, "domain 32 of 32"),
+        ({"domain_id": 32}, "32 slots, 0 are free"),
         ({"domain_ids": {"pandas": 1}}, "Did you mean 'panda'"),
         ({"flipped_dims": (8,)}, "must be below 8"),
         ({"max_view_side": 12}, "under 16 pixels"),

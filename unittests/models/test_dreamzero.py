@@ -10,11 +10,12 @@ from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.core.encoders import Encode
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample, seeded
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.models.dreamzero import DreamZero
+from paddle_embodied.models.dreamzero.config import RelativeToBlock
 from paddle_embodied.models.dreamzero.mosaics import find_mosaic
-from paddle_embodied.models.dreamzero.processing import Compose, Noise, RelativeToBlock, block_frames
+from paddle_embodied.models.dreamzero.processing import Compose, Noise, block_frames
 from paddle_embodied.ops.arrays import to_tensors
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 from unittests.named_values import normal, pixels
 from unittests.parity import assert_close

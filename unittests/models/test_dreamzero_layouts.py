@@ -121,7 +121,7 @@ def test_the_5b_form_is_read_with_wan22s_autoencoder(tmp_path):
         head["diffusion_model_cfg"] |= dit
 
     folder = edited_copy(with_tensors(tmp_path / "weights", tensors), tmp_path / "copy", "config.json", edit)
-    config = open_stored(folder, [TOKENIZER]).config.model
+    config = open_stored(folder, [TOKENIZER])[1].config
     assert config.vae == WanVaeSize("2.2", 48, width=4, decoder_width=4, blocks=1)
     assert (config.reads_first_frame, config.video_size) == (False, (160, 320))
 

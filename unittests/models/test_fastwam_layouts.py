@@ -9,8 +9,8 @@ import pytest
 from paddle_embodied import load_policy
 from paddle_embodied.api import export
 from paddle_embodied.api.policies import open_stored
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.errors import UserError
+from paddle_embodied.robots.conventions import Conventions
 from unittests.models import wan_folder_cases as cases
 from unittests.models.wan_runs import (  # noqa: F401  (a fixture)
     assert_same_form,
@@ -160,7 +160,7 @@ def test_a_base_without_statistics_trains_another_robot(tmp_path, relative):
     with pytest.raises(UserError, match="robot.statistics="):
         load_policy(base)
     data = write_dataset(tmp_path / "data", ["observation.images.top"], 4, 5)
-    config = open_stored(continued(tmp_path / "run", data, "fastwam_tiny", base)).config.model
+    config = open_stored(continued(tmp_path / "run", data, "fastwam_tiny", base))[1].config
     assert (config.relative_action_dims, config.view_size, config.video.width) == ((), (64, 64), 24)
 
 

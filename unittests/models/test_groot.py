@@ -14,9 +14,12 @@ from paddle_embodied.api.policies import match_weights
 from paddle_embodied.backbones.sizes import Qwen3Size, Qwen3VisionSize, SiglipSize
 from paddle_embodied.checkpoint.weights import open_weights
 from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.hub import LocalFolder
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.models._groot.batches import StateDraws
-from paddle_embodied.models._groot.config import EmbodimentConfig, HeadSize
+from paddle_embodied.models._groot.config import HeadSize
+from paddle_embodied.models._groot.embodiments import EmbodimentConfig
+from paddle_embodied.models._groot.layouts.processor_files import read_processor_files
 from paddle_embodied.models._groot.processing import IMAGE
 from paddle_embodied.models.groot_n1_6 import GrootN16, GrootN16Config
 from paddle_embodied.models.groot_n1_7 import GrootN17, GrootN17Config
@@ -74,7 +77,8 @@ class Setup:
         config = dataclasses.replace(CONFIGS[name], **changes)
         cases.write_checkpoint_files(folder, use_percentiles=config.scaling == "q99")
         self.family = FAMILIES[name](config, ROBOTS, cases.write_tokenizer(folder))
-        pipeline = Pipeline(self.family, self.family.shipped_statistics(folder))
+        tagged = read_processor_files(LocalFolder(folder), self.family.tags).tagged
+        pipeline = Pipeline(self.family, {tag: robot.summaries for tag, robot in tagged.items()})
         applied = [pipeline.apply(Sample(**cases.raw_sample(i)), None) for i in range(len(cases.CASES))]
         self.samples, self.inverses = zip(*applied, strict=True)
 

@@ -1,20 +1,19 @@
-"""Slots, joint groups, shipped statistics and bad input, which both GR00T versions share."""
+"""Slots, joint groups, and bad input, which both GR00T versions share."""
 
 import dataclasses
-import json
 
 import numpy as np
 import pytest
 
 from paddle_embodied import load_policy, train
 from paddle_embodied.api.configs import load_config
-from paddle_embodied.api.datasets import open_run_data
+from paddle_embodied.api.datasets import open_run_data, plan_model
 from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.layouts import Origin
 from paddle_embodied.core.sample import Draw, Robot, Sample
-from paddle_embodied.core.settings import build
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.models.groot_n1_6 import GrootN16
 from paddle_embodied.models.groot_n1_7 import GrootN17
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 from unittests.models import groot_cases as cases
 from unittests.named_values import normal, pixels
@@ -25,7 +24,7 @@ ARM = Robot("so100", SPEC["cameras"], 6, 6, 10.0, SPEC["state"], SPEC["action"])
 
 
 def family(*dotlist, robots=(ARM,), size="groot_n1_6_tiny"):
-    return GrootN16(load_config(size, *dotlist).model, robots)
+    return plan_model(load_config(size, *dotlist), robots, Origin(), None)[1]
 
 
 def own(*settings):
@@ -33,18 +32,22 @@ def own(*settings):
 
 
 def pipeline(family):
-    robot = family.embodiments["so100"]
-    widths = {"state": len(robot.state.columns), "action": robot.action_width}
+    widths = {kind: len(family.settings("so100").groups(ARM, kind).columns) for kind in ("state", "action")}
     return Pipeline(family, {"so100": {kind: Summary.of(normal(kind, 200, width)) for kind, width in widths.items()}})
 
 
 def test_slots_follow_tags_then_names():
     def slots(*names, size="groot_n1_6"):
         robots = [dataclasses.replace(ARM, embodiment=name) for name in names]
-        return {name: (robot.slot, robot.tag) for name, robot in family(robots=robots, size=size).embodiments.items()}
+        model = family(robots=robots, size=size)
+        return {name: (model.slot(name), model.tag(name)) for name in names}
 
-    assert slots("zebra", "gr1", "ant") == {"gr1": (20, "gr1"), "ant": (10, "new_embodiment"), "zebra": (3, None)}
-    assert slots("zebra", "gr1", size="groot_n1_6_tiny") == {"gr1": (0, "gr1"), "zebra": (1, None)}
+    assert slots("zebra", "gr1", "ant") == {
+        "gr1": (20, "gr1"),
+        "ant": (10, "new_embodiment"),
+        "zebra": (3, "new_embodiment"),
+    }
+    assert slots("zebra", "gr1", size="groot_n1_6_tiny") == {"gr1": (0, "gr1"), "zebra": (1, "new_embodiment")}
     assert family(*own("tag=libero_panda"), size="groot_n1_6").embodiments["so100"].slot == 2
 
 
@@ -108,7 +111,7 @@ def test_one_random_crop_and_colour_serve_all_views():
         (own("state_groups=arm,arm"), "share a column"),
         (own("action_columns.hand=4,9"), "of 6 columns"),
         (own("horizon=17"), "model.action_horizon is 16"),
-        (own("slot=4"), "model.head.slots is 4"),
+        (own("slot=4"), "Choose from 0 to 3"),
         (["model.head.slots=32", *own("tag=libero")], "libero_panda"),
         (["model.embodiments.so101.slot=1"], "Did you mean 'so100'"),
         (["model.max_action_dim=5"], "Raise model.max_action_dim"),
@@ -125,7 +128,7 @@ def test_robots_never_share_a_slot():
     robots = [ARM, dataclasses.replace(ARM, embodiment="other")]
     with pytest.raises(UserError, match="share slot 1"):
         family(*own("slot=1"), robots=robots)
-    with pytest.raises(UserError, match=r"Raise model\.head\.slots"):
+    with pytest.raises(UserError, match="1 are free for other, so100"):
         family("model.head.slots=1", robots=robots)
 
 
@@ -134,23 +137,6 @@ def test_a_tokenizer_without_the_chat_markers_is_refused(tmp_path):
     file.write_text(file.read_text().replace("im_start", "begin"))
     with pytest.raises(UserError, match="Qwen3 tokenizer"):
         pipeline(family(f"model.tokenizer={tmp_path}"))
-
-
-def test_shipped_statistics_need_the_checkpoints_settings(tmp_path):
-    cases.write_checkpoint_files(tmp_path, use_percentiles=True)
-    tagged = own("tag=new_embodiment")
-    with pytest.raises(UserError, match=r"(?s)relative: \['arm'\].*action_groups.*horizon: 4.*slot: 0.*scaling: q99"):
-        family(*tagged, *own("slot=1", "action_groups=gripper,arm")).shipped_statistics(tmp_path)
-    assert family(*tagged, "model.use_shipped_statistics=false").shipped_statistics(tmp_path) == {}
-    assert family().shipped_statistics(tmp_path) == {}
-    fitting = [*tagged, *own("relative=arm", "horizon=3"), "model.scaling=q99"]
-    assert family(*fitting).shipped_statistics(tmp_path)["so100"]["action_by_step"].max.shape == (3, 6)
-    wider = dataclasses.replace(ARM, state_dim=7, state_groups={"arm": (0, 5)})
-    with pytest.raises(UserError, match="have 6 columns, and the state of 'so100' has 7"):
-        family(*fitting, robots=[wider]).shipped_statistics(tmp_path)
-    (tmp_path / "statistics.json").write_text(json.dumps({"new_embodiment": {"state": 3}}))
-    with pytest.raises(UserError, match="GR00T's format"):
-        family(*fitting).shipped_statistics(tmp_path)
 
 
 def test_newer_tags_take_their_slots_and_move_no_other_robot():
@@ -168,13 +154,17 @@ def test_newer_tags_take_their_slots_and_move_no_other_robot():
 def test_a_later_run_on_some_of_the_robots_keeps_their_slots_groups_and_widths():
     wide = dataclasses.replace(ARM, embodiment="aloha", state_dim=14, action_dim=14)
     first = family(*own("relative=arm"), robots=[ARM, wide])
+    origin = Origin(
+        dataclasses.asdict(first.config),
+        robots=list(first.robots.values()),
+        robot_settings={name: own.settings for name, own in first.embodiments.items()},
+        sections={"training": {}},
+        family=GrootN16,
+    )
     for robots in ([ARM], [ARM, dataclasses.replace(ARM, embodiment="new")]):
-        config = build(
-            type(first.config), first.settings_for_next_run(robots), "model", load_config("groot_n1_6_tiny").model
-        )
-        second = GrootN16(config, robots)
-        assert (second.embodiments["so100"].slot, second.embodiments["so100"].relative_groups) == (1, ("arm",))
-        assert second.action_width == 14
+        second = plan_model(load_config("groot_n1_6_tiny"), robots, origin, None)[1]
+        assert (second.slot("so100"), second.settings("so100").relative, second.width("action")) == (1, ("arm",), 14)
+    assert (second.slot("new"), second.settings("new").relative) == (2, ())
 
 
 def test_a_later_run_keeps_the_mask_token(tmp_path):

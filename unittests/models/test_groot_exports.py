@@ -18,9 +18,9 @@ from paddle_embodied.checkpoint.weights import open_weights
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.layouts import Export
 from paddle_embodied.core.sample import Robot
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.models.groot_n1_6 import GrootN16
 from paddle_embodied.models.groot_n1_7 import GrootN17
+from paddle_embodied.robots.statistics import Summary
 from unittests.models import groot_folders as folders
 from unittests.models.groot_folders import BACKBONE, N16, N16_SETTINGS, N17, assert_acts_as_recorded, recorded
 from unittests.named_values import normal, pixels
@@ -106,10 +106,10 @@ def written(name, layout, folder, *settings, robots=(ARM,), tokenizer=BACKBONE):
     kind = GrootN16 if "n1_6" in name else GrootN17
     family = kind(load_config(name, *settings).model, robots, tokenizer)
     statistics = {}
-    for robot, own in family.embodiments.items():
-        widths = {"state": len(own.state.columns), "action": own.action_width}
-        statistics[robot] = {part: Summary.of(normal(part, 50, width)) for part, width in widths.items()}
-        statistics[robot]["action_by_step"] = Summary.of(normal("steps", 50, own.horizon, own.action_width))
+    for key, robot in family.robots.items():
+        widths = {part: len(family.settings(key).groups(robot, part).columns) for part in ("state", "action")}
+        statistics[key] = {part: Summary.of(normal(part, 50, width)) for part, width in widths.items()}
+        statistics[key]["action_by_step"] = Summary.of(normal("steps", 50, family.horizon(robot), widths["action"]))
     policy, saved = build_lazily(family), []
     shapes = {name: tuple(parameter.shape) for name, parameter in policy.named_parameters()}
     tensors = upstream_tensors(own_tensors(shapes, pytest.fail), family.weight_map(policy))
@@ -143,7 +143,7 @@ def test_at_the_published_size_an_export_names_only_the_hub(name, layout, cosmos
     folder.mkdir()
     assert written(name, layout, folder, tokenizer=cosmos_tokenizer) == [folder / "model.safetensors"]
     assert all(file.is_file() and str(tmp_path).encode() not in file.read_bytes() for file in folder.iterdir())
-    read_back, published = open_stored(folder).config.model, load_config(name).model
+    read_back, published = open_stored(folder)[1].config, load_config(name).model
     assert dataclasses.replace(read_back, embodiment=published.embodiment) == published
 
 
@@ -199,12 +199,13 @@ def test_columns_that_never_or_rarely_move_keep_their_scaling(tmp_path):
         Export(family, {"so100": summaries}, tensors, None, lambda *_, **__: None, tmp_path), tmp_path
     )
     stored = open_stored(tmp_path)
-    before = family.embodiments["so100"].scale(summaries)
-    after = stored.model.embodiments["new_embodiment"].scale(stored.origin.statistics["new_embodiment"])
+    (own_again,) = stored[1].embodiments.values()
+    before = family.settings("so100").scaling(robot, summaries, "q99", True)[0]
+    after = own_again.config.scaling(own_again.robot, own_again.statistics, "q99", True)[0]
     values = normal("values", 5, 6)
-    assert_close(after.state.affine.forward(values), before.state.affine.forward(values))
+    assert_close(after.state.forward(values), before.state.forward(values))
     assert_close(after.invert(values, None), before.invert(values, None))
-    assert list(stored.model.robots["new_embodiment"].state_groups) == ["a", "columns_3_to_5"]
+    assert list(stored[1].robots["new_embodiment"].state_groups) == ["a", "columns_3_to_5"]
 
 
 @pytest.mark.parametrize("layout", ["groot", "lerobot"])

@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 
 from paddle_embodied import load_config, load_policy, train
-from paddle_embodied.api.datasets import open_run_data
+from paddle_embodied.api.datasets import open_run_data, plan_model
 from paddle_embodied.api.inheriting import starting_origin
-from paddle_embodied.api.origin import open_origin
 from paddle_embodied.api.policies import open_stored
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Robot
-from paddle_embodied.core.statistics import PublishedSummary
 from unittests.models.groot_folders import (
     BACKBONE,
     N16,
@@ -77,7 +75,7 @@ def test_a_suite_of_a_hub_repository_is_served_with_its_own_tag(hub, tmp_path):
     for suite in ("libero_10", "libero_goal"):
         edited_copy(N17 / "groot", tmp_path / "repo" / suite, "processor_config.json", keep_libero)
     hub.add("nvidia/GR00T-N1.7-LIBERO", tmp_path / "repo")
-    (robot,) = open_stored("nvidia/GR00T-N1.7-LIBERO/libero_10").origin.robots
+    (robot,) = open_stored("nvidia/GR00T-N1.7-LIBERO/libero_10")[0].robots
     assert (robot.embodiment, robot.conventions.gripper, robot.conventions.replan_steps) == (
         "libero_sim",
         "openness",
@@ -137,7 +135,7 @@ def test_outliers_are_clipped_only_if_the_folder_says_so(tmp_path):
         ("processor_config.json", lambda v: modalities(v)["action"]["action_configs"][0].update(type="EEF"), "ROT6D"),
         ("processor_config.json", lambda v: modalities(v).update(tactile={}), "tactile"),
         ("statistics.json", lambda v: v["new_embodiment"].pop("relative_action"), "GR00T's format"),
-        ("statistics.json", lambda v: v["new_embodiment"]["state"]["joints"].update(std=[1]), "uneven"),
+        ("statistics.json", lambda v: v["new_embodiment"]["state"]["joints"].update(std=[1]), "of one length"),
         ("statistics.json", lambda v: v.pop("new_embodiment"), "libero_sim"),
     ],
 )
@@ -151,7 +149,7 @@ def test_a_tag_that_cannot_be_served_does_not_block_the_others(tmp_path):
         modalities(values, G1)["video"]["delta_indices"] = [-20, 0]
 
     stored = open_stored(edited_copy(N17 / "groot", tmp_path / "a", "processor_config.json", with_history))
-    assert list(stored.model.robots) == ["libero_sim", "new_embodiment"]
+    assert list(stored[1].robots) == ["libero_sim", "new_embodiment"]
 
 
 def setting_of(step, **changes):
@@ -180,7 +178,7 @@ def test_what_cannot_be_honoured_in_a_lerobot_folder_is_named(file, edit, messag
 
 def test_a_base_model_that_is_gone_is_taken_for_the_published_one(nvidia_hub, tmp_path, caplog):
     folder = edited_copy(N17 / "lerobot", tmp_path / "a", "config.json", lambda v: v.update(base_model_path="/gone/b"))
-    model = open_stored(folder).config.model
+    model = open_stored(folder)[1].config
     assert (model.head, model.action_horizon) == (load_config("groot_n1_7").model.head, 40)
     assert "are assumed" in caplog.text
 
@@ -204,32 +202,33 @@ def run_data(name, folder, *settings, **flags):
 )
 def test_statistics_are_kept_as_each_version_keeps_them(name, settings, flags, is_kept):
     data = run_data(name, N17.with_name(name) / "groot", *ARM, *settings, **flags)
-    assert isinstance(data.statistics["dummy"]["action"], PublishedSummary) == is_kept
+    assert bool(data.statistics["dummy"]["action"].scales) == is_kept
     assert list(data.family.robots["dummy"].cameras) == ["top", "hand"]
-    assert (data.family.embodiments["dummy"].horizon, data.family.embodiments["dummy"].slot) == (4, 10)
+    assert (data.family.horizon(data.family.robots["dummy"]), data.family.embodiments["dummy"].slot) == (4, 10)
 
 
 def test_an_untagged_robot_with_other_cameras_does_not_take_a_strangers_ranges():
     data = run_data("groot_n1_6", N16 / "groot", *ARM[:2], *N16_SETTINGS, "model.embodiment.horizon=5")
-    assert not isinstance(data.statistics["dummy"]["action"], PublishedSummary)
-    assert (data.family.embodiments["dummy"].relative, data.family.embodiments["dummy"].slot) == ((), 10)
+    assert not bool(data.statistics["dummy"]["action"].scales)
+    assert (data.family.settings("dummy").relative, data.family.slot("dummy")) == ((), 3)  # 10 is the stranger's
 
 
 def test_a_tagged_robot_of_other_widths_keeps_only_the_slot(caplog):
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         data = run_data("groot_n1_7", N17 / "groot", "model.embodiment.tag=libero_sim")
-    assert (data.family.embodiments["dummy"].slot, data.family.embodiments["dummy"].horizon) == (2, 8)
-    assert "state [x: 3, gripper: 2]" in caplog.text
+    assert (data.family.embodiments["dummy"].slot, data.family.horizon(data.family.robots["dummy"])) == (2, 8)
+    assert "'libero_sim' with 5 state and 4 action" in caplog.text
 
 
 def test_groups_and_cameras_are_found_by_name_for_each_robot_of_a_mixture():
     cameras = dict.fromkeys(["observation.images.image2", "observation.images.image"], (64, 64))
     panda = Robot("libero_sim", cameras, 7, 4, 10, {"gripper": (0, 2), "x": (4, 7)}, {"x": (0, 3), "gripper": (3, 4)})
     other = Robot("so100", {"top": (64, 64)}, 6, 6, 10)
-    origin = open_origin(N17 / "groot", "policy").for_data([panda, other], load_config("groot_n1_7").model)
-    assert origin.model["embodiments"]["libero_sim"]["state_groups"] == ("x", "gripper")
-    assert origin.model["embodiments"]["so100"]["relative"] == ("arm",)
-    assert [list(robot.cameras) for robot in origin.robots] == [list(cameras)[::-1], ["top", "hand"]]
+    config = load_config("groot_n1_7", pretrained_checkpoint=N17 / "groot")
+    family = plan_model(config, [panda, other], starting_origin(config), None)[1]
+    assert family.settings("libero_sim").state_groups == ("x", "gripper")
+    assert family.settings("so100").relative == ("arm",)
+    assert [list(robot.cameras) for robot in family.robots.values()] == [list(cameras)[::-1], ["top", "hand"]]
 
 
 def test_training_starts_from_nvidias_folder_and_a_second_run_keeps_everything(tmp_path):

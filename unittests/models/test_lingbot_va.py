@@ -12,12 +12,12 @@ from paddle_embodied.backbones.wan_vae_size import WanVaeSize
 from paddle_embodied.core.encoders import Encode
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.models.lingbot_va import LingBotVA, LingBotVAConfig
 from paddle_embodied.models.lingbot_va.actions import RelativePoses, ToChannels
 from paddle_embodied.models.lingbot_va.clips import Clip, Noise, training_batch
 from paddle_embodied.nn import flow
 from paddle_embodied.ops.arrays import to_tensors
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.serving.runner import PolicyRunner
 from paddle_embodied.transforms.pipeline import Pipeline
 from paddle_embodied.transforms.rotations import quaternion_to_matrix

@@ -48,7 +48,7 @@ def closed_loop(policy, cameras=CAMERAS, chunks=3, change=lambda frames: frames)
     actions, start, end = [], 0, 1
     for chunk in range(chunks):
         seen = episode | {"images": {name: change(frames[start:end]) for name, frames in episode["images"].items()}}
-        noise = normal(f"noise {chunk}", steps, family.action_width)
+        noise = normal(f"noise {chunk}", steps, family.width("action"))
         video_noise = normal(f"video noise {chunk}", 48, config.chunk_frames, size[0] // 16, size[1] // 16)
         actions.append(policy.infer(seen, noise, video_noise)["actions"])
         start, end = end, end + len(actions[-1])
@@ -92,7 +92,7 @@ def test_lerobots_folders_give_their_actions_for_three_chunks(robotwin):
 
 def test_robotwins_offsets_are_added_once_by_evaluation_or_by_the_policy(robotwin):
     def from_start(folder, *settings):
-        (robot,) = open_stored(folder, settings).model.robots.values()
+        (robot,) = open_stored(folder, settings)[1].robots.values()
         return robot.conventions.poses_from_start
 
     assert from_start(robotwin)
@@ -143,7 +143,7 @@ def test_what_the_authors_folder_leaves_unsaid_is_asked_for_before_the_weights(t
 def test_training_from_the_authors_folder_asks_for_nothing(tmp_path, dataset, authors, alone):
     start, settings = (FOLDERS / "authors" / "transformer", local_encoders()) if alone else (authors, [])
     stored = open_stored(continued(tmp_path / "run", dataset, "lingbot_va_tiny", start, SHORT_CLIPS, *settings))
-    assert (stored.config.model.dit.width, stored.config.model.text.width, stored.model.action_width) == (24, 16, 30)
+    assert (stored[1].config.dit.width, stored[1].config.text.width, stored[1].width("action")) == (24, 16, 30)
 
 
 def test_a_fine_tune_starts_as_lerobots_folder_acts(tmp_path, dataset):
@@ -171,8 +171,8 @@ def test_a_fine_tune_keeps_a_dropped_cameras_place(tmp_path, dataset):
 
 def test_another_robot_leaves_the_folders_channels_and_tiling_behind(tmp_path, dataset, robotwin):
     stored = open_stored(continued(tmp_path / "run", dataset, "lingbot_va", robotwin, SHORT_CLIPS))
-    config = stored.config.model
-    assert not stored.model.robots["arm"].conventions.poses_from_start
+    config = stored[1].config
+    assert not stored[1].robots["arm"].conventions.poses_from_start
     assert (config.action_channels, config.camera_layout, config.actions_per_frame) == (None, "row", 8)
 
 

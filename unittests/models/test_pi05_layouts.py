@@ -14,11 +14,12 @@ from safetensors.numpy import load_file, save_file
 from paddle_embodied import api, load_config, load_policy, train
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Robot, Sample
-from paddle_embodied.core.statistics import Summary
-from paddle_embodied.models._lerobot import relative_actions
-from paddle_embodied.models._lerobot.normalizer import exported_figures
+from paddle_embodied.layouts.lerobot.normalizer import exported_statistics
+from paddle_embodied.layouts.lerobot.relative_actions import written_steps
+from paddle_embodied.layouts.lerobot.steps import RELATIVE
 from paddle_embodied.models.pi05.aloha import AdaptAloha
-from paddle_embodied.models.pi05.layouts import openpi_statistics
+from paddle_embodied.models.pi05.layouts.openpi import norm_stats
+from paddle_embodied.robots.statistics import Summary
 from unittests.launching import ROOT, finish, start
 from unittests.models.pi05_robots import acting, largest_error, record, robot_rows, write_dataset
 from unittests.named_values import named_rng, normal
@@ -297,7 +298,6 @@ def test_an_export_of_our_own_run_reads_back_with_nothing_asked(own_run, tmp_pat
         ("openpi", ["model.image_border=-3"], "model.image_border"),
         ("lerobot", ["model.state_in_prompt=false", "model.prompt_format=openpi"], "model.prompt_format"),
         ("openpi", ["model.state_in_prompt=false"], "model.prompt_format"),
-        ("lerobot", ["model.adapt_to_pi=true"], "model.adapt_to_pi"),
     ],
 )
 def test_what_a_layout_cannot_express_is_refused_and_nothing_is_left(own_run, tmp_path, layout, settings, named):
@@ -315,7 +315,7 @@ def test_what_a_layout_cannot_express_is_refused_and_nothing_is_left(own_run, tm
     ],
 )
 def test_relative_dimensions_are_exported_by_the_robots_names_if_those_tell_them_apart(names, excluded):
-    step, _ = relative_actions.written_steps((0, 1), Robot("arm", {}, 3, 3, 10.0, action_names=names))
+    step = written_steps((0, 1), Robot("arm", {}, 3, 3, 10.0, action_names=names))[RELATIVE]
     assert step.config["exclude_joints"] == excluded
     assert [any(word in name for word in excluded) for name in step.config["action_names"]] == [False, False, True]
 
@@ -331,7 +331,7 @@ def test_a_resting_state_stays_in_its_bin_under_lerobots_float32():
     summary = dataclasses.replace(
         Summary.of(np.stack([rest, rest + reach])), q01=np.float64(rest), q99=np.float64(rest)
     )
-    figures = exported_figures(summary, "q99", "state")
+    figures = exported_statistics(summary, "q99", "state")
     scaled = 2 * (rest - figures["q01"]) / (figures["q99"] - figures["q01"]) - 1
     assert scaled.dtype == np.float32
     assert 0 <= scaled.min() <= scaled.max() < 2 / 256
@@ -339,7 +339,7 @@ def test_a_resting_state_stays_in_its_bin_under_lerobots_float32():
 
 def test_openpi_puts_a_resting_state_in_our_bin_and_can_scale_it_back():
     rows = np.float64(robot_rows("state", 4)) * 0.7 + 0.11
-    stored = openpi_statistics.to_json(dict.fromkeys(("state", "action"), Summary.of(rows)), "q99")["norm_stats"]
+    stored = norm_stats(dict.fromkeys(("state", "action"), Summary.of(rows)), "q99")["norm_stats"]
     low, high = np.array(stored["state"]["q01"]), np.array(stored["state"]["q99"]) + 1e-6
     scaled = (rows[0] - low) / (high - low) * 2 - 1
     assert 0 <= scaled[1:3].min() <= scaled[1:3].max() < 2 / 256

@@ -11,7 +11,7 @@ from paddle_embodied.checkpoint.reading import Checkpoint
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.models.smolvla import SmolVla, SmolVlaConfig
-from paddle_embodied.models.smolvla.backbones import published_name
+from paddle_embodied.models.smolvla.layouts import published_name
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.transforms.images import resize
 from unittests.models.pi05_robots import acting, largest_error, record, write_dataset

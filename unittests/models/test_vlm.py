@@ -21,6 +21,10 @@ CONFIGS = {"smolvlm": "vlm", "qwen3_vl": "vlm_qwen3_vl"}
 TEST_SIZE = ("model.language.width=24", "model.language.mlp=32", "model.vocab_size=320", "model.logit_rows=7")
 
 
+def sources_of(config):
+    return Vlm(config.model, []).open_sources(config)
+
+
 def pack_rows(folder, rows, model, length=4096):
     (folder / "list.txt").write_text(str(write_rows(folder / "raw.jsonl", rows)))
     flags = ["--model-path", model, "--input-list", folder / "list.txt", "--pack-length", str(length)]
@@ -45,7 +49,7 @@ class Case:
 
     def batches(self, path):
         """One for each row of the file."""
-        source, _ = Vlm.own_sources(load_config(*self.settings, dataset_path=path))
+        source, _ = sources_of(load_config(*self.settings, dataset_path=path))
         return [self.family.collate([source.load(row, Draw(0, 0))], [Draw(0, 0)]) for row in range(len(source))]
 
 
@@ -152,13 +156,13 @@ def test_pack_train_export_and_generate(tmp_path, capsys):
 def test_mistakes_stop_a_run_before_its_first_step(tmp_path, settings, message):
     packed = pack_rows(tmp_path, [sample("<image>", "a", images=[write_image(tmp_path / "a.png", 9, 9)])], "builtin")
     with pytest.raises(UserError, match=message):
-        Vlm.own_sources(load_config("vlm_tiny", *settings, dataset_path=packed))
+        sources_of(load_config("vlm_tiny", *settings, dataset_path=packed))
 
 
 def test_an_image_that_goes_missing_is_reported_with_its_row(tmp_path):
     rows = [sample("a", "b"), sample("<image>", "a", images=[write_image(tmp_path / "a.png", 9, 9)])]
     config = load_config("vlm_tiny", dataset_path=write_rows(tmp_path / "raw.jsonl", rows))
-    source, _ = Vlm.own_sources(config)
+    source, _ = sources_of(config)
     (tmp_path / "a.png").unlink()
     with pytest.raises(UserError, match=r"raw.jsonl, line 2: the image .*a.png does not exist"):
         Vlm(config.model, []).collate([source.load(1, Draw(0, 0))], [])

@@ -11,11 +11,11 @@ from paddle_embodied.backbones.florence_sizes import BartSize, DavitSize
 from paddle_embodied.checkpoint.weights import open_weights
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample
-from paddle_embodied.core.statistics import Summary
 from paddle_embodied.models.xvla import Xvla, XvlaConfig
 from paddle_embodied.models.xvla.config import HeadSize
 from paddle_embodied.models.xvla.processing import spread_time
 from paddle_embodied.ops.arrays import to_array, to_tensors
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 from unittests.models import xvla_case as case
 from unittests.named_values import normal
@@ -186,7 +186,8 @@ def test_each_dropout_acts_in_training_only(tokenizer, rates):
 
 def test_domains_are_listed_published_or_free():
     robots = [robot(name) for name in ("zebra", "libero", "mine", "ant")]
-    assert Xvla(XvlaConfig(domains={"mine": 0}), robots).domains == {"mine": 0, "libero": 3, "ant": 1, "zebra": 2}
+    family = Xvla(XvlaConfig(domains={"mine": 0}), robots)
+    assert {name: family.slot(name) for name in family.robots} == {"mine": 0, "libero": 3, "ant": 1, "zebra": 2}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,7 @@ def test_domains_are_listed_published_or_free():
         ({"scaling": "q99"}, [robot()], "must be identity"),
         ({"domains": {"arn": 1}}, [robot()], "Did you mean 'arm'"),
         ({"domains": {"arm": 30}}, [robot()], "0 to 29"),
-        ({"num_domains": 1}, [robot(), robot("other")], "num_domains"),
+        ({"num_domains": 1}, [robot(), robot("other")], "1 are free for arm, other"),
     ],
 )
 def test_settings_that_do_not_fit_the_robot_are_refused(settings, robots, message):
@@ -212,6 +213,6 @@ def test_settings_that_do_not_fit_the_robot_are_refused(settings, robots, messag
 def test_a_gripper_outside_0_to_1_and_a_long_prompt_are_refused(tokenizer):
     family = small_family(EE6D, tokenizer)
     with pytest.raises(UserError, match="column 9"):
-        Pipeline(family, {name: {"action": Summary.of(normal("action", 9, 20))} for name in family.robots})
+        family.check_data(next(iter(family.robots.values())), {"action": Summary.of(normal("action", 9, 20))})
     with pytest.raises(UserError, match="text_tokens"):
         processed(family, EE6D, ["put it down " * 3] * 3)

@@ -71,7 +71,7 @@ def our_run(tmp_path_factory, dataset):
 
 
 def domains_of(run):
-    return open_stored(run).model.domains
+    return {name: own.slot for name, own in open_stored(run)[1].embodiments.items()}
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_the_order_of_steps_in_the_published_base_model_is_read(tmp_path):
 
 
 def test_a_folder_tells_evaluation_how_to_run_it():
-    (libero,), (arm,) = (open_stored(FOLDERS / name).model.robots.values() for name in ("libero", "finetuned"))
+    (libero,), (arm,) = (open_stored(FOLDERS / name)[1].robots.values() for name in ("libero", "finetuned"))
     assert (libero.conventions.pose, libero.state_dim, libero.action_dim) == ("ee6d", 20, 20)
     assert (arm.conventions.pose, arm.conventions.replan_steps) == (None, 3)
 

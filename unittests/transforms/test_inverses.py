@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from paddle_embodied.core.sample import Sample
-from paddle_embodied.core.statistics import Summary
+from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms import images, rotations
 from paddle_embodied.transforms.vectors import Normalize, PadActions, RelativeActions
 

@@ -13,7 +13,6 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from paddle_embodied.core.config_files import parse_yaml
-from paddle_embodied.core.conventions import POSE_HELP, Pose
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import cache_root, digest, read_json, read_text, write_json
 from paddle_embodied.core.settings import setting
@@ -27,6 +26,7 @@ from paddle_embodied.evaluation.benchmark import (
     gripper_command,
     mirrored,
 )
+from paddle_embodied.robots.conventions import POSE_HELP, Pose
 
 _CHAINS, _CHAIN_LENGTH = 1000, 5
 _CAMERAS = ("rgb_static", "rgb_gripper")

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from paddle_embodied.core.conventions import POSE_HELP, Flip, Pose
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting
 from paddle_embodied.evaluation import ee6d
@@ -26,6 +25,7 @@ from paddle_embodied.evaluation.benchmark import (
     gripper_command,
     mirrored,
 )
+from paddle_embodied.robots.conventions import POSE_HELP, Flip, Pose
 
 _SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10", "libero_90")
 _IDLE = [0.0] * 6 + [-1.0]

@@ -12,7 +12,6 @@ from typing import Any, Literal
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from paddle_embodied.core.conventions import FROM_START_HELP, POSE_HELP, Pose
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import write_json
 from paddle_embodied.core.settings import build, setting
@@ -31,6 +30,7 @@ from paddle_embodied.evaluation.catalog import make_benchmark
 from paddle_embodied.evaluation.closed_loop import Effort
 from paddle_embodied.evaluation.results import Results
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol, play
+from paddle_embodied.robots.conventions import FROM_START_HELP, POSE_HELP, Pose
 from paddle_embodied.serving.client import PolicyClient
 from paddle_embodied.serving.spawning import API_KEY_VARIABLE, Endpoint
 

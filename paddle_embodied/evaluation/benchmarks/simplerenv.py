@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from paddle_embodied.core.conventions import GRIPPER_HELP, POSE_HELP, Gripper, Pose
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.settings import setting
 from paddle_embodied.evaluation import ee6d
@@ -20,6 +19,7 @@ from paddle_embodied.evaluation.benchmark import (
     gripper_command,
     mirrored,
 )
+from paddle_embodied.robots.conventions import GRIPPER_HELP, POSE_HELP, Gripper, Pose
 
 _DOWNWARD = Rotation.from_euler("y", np.pi / 2)  # Bridge measures the hand's angles from pointing down
 _WIDOWX_FINGER = (0.015, 0.037)  # closed and open, in metres

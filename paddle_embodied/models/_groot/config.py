@@ -8,6 +8,7 @@ from paddle_embodied.core.chunking import RampedChunking
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting
+from paddle_embodied.models._groot.embodiments import EmbodimentConfig
 
 PUBLISHED_SLOTS = 32
 
@@ -33,28 +34,6 @@ class HeadSize:
 
 
 @dataclass(frozen=True)
-class EmbodimentConfig:
-    """How the model sees one robot. Groups are those of the dataset's `meta/modality.json`."""
-
-    tag: str | None = setting(None, "Its name in NVIDIA's checkpoints, which picks the slot and shipped statistics.")
-    slot: int | None = setting(
-        None, "Which set of encoders and decoder it uses. Unset: the tag's, or a free one.", least=0
-    )
-    horizon: int | None = setting(None, "Actions learnt and returned. Unset: model.action_horizon.", least=1)
-    state_columns: dict[str, tuple[int, int]] = setting({}, "Names state groups, as name: [start, end].")
-    action_columns: dict[str, tuple[int, int]] = setting({}, "Names action groups, likewise.")
-    state_groups: tuple[str, ...] | None = setting(None, "State groups to use, in order. Unset: every column.")
-    action_groups: tuple[str, ...] | None = setting(None, "Action groups to learn, in order. Unset: every column.")
-    relative: tuple[str, ...] = setting((), "Action groups learnt as offsets from the state.")
-    relative_poses: tuple[str, ...] = setting((), "Action groups (x, y, z, 6-D rotation) learnt in the hand's frame.")
-    relative_to: dict[str, str] = setting({}, "The state group of a relative action group, if it has another name.")
-    mean_std_state: tuple[str, ...] = setting((), "State groups scaled by mean and deviation.")
-    mean_std_action: tuple[str, ...] = setting((), "Action groups scaled by mean and deviation.")
-    sin_cos_state: tuple[str, ...] = setting((), "State groups given as sines and cosines, which doubles their width.")
-    libero_gripper: bool = setting(False, "Return the last action as LIBERO takes it: -1 if it is above 0.5, else 1.")
-
-
-@dataclass(frozen=True)
 class GrootConfig(ModelConfig):
     language: Qwen3Size = setting(Qwen3Size(layers=16), "The layers of the language model that are kept.")
     vocab_size: int = setting(151_680, "Rows of the token embedding.", least=1)
@@ -65,12 +44,11 @@ class GrootConfig(ModelConfig):
     rtc: RampedChunking = setting(RampedChunking(), "Real-time chunking.")
     inference_steps: int = setting(4, "Euler steps when sampling.", least=1)
     # Robots
-    # These two pass to a later run only for the robots that it has too. See `Groot.settings_for_next_run`.
     embodiment: EmbodimentConfig = setting(
-        EmbodimentConfig(), "For every robot that `embodiments` does not name.", inherit=False
+        EmbodimentConfig(), "For every robot that `embodiments` does not name.", robot="*"
     )
     embodiments: dict[str, EmbodimentConfig] = setting(
-        {}, "By the robot's name, which is `data.embodiment`.", inherit=False
+        {}, "By the robot's name, which is `data.embodiment`.", robot="*"
     )
     scaling: Literal["min_max", "q99"] = setting("min_max", "The range that is brought to -1..1.")
     clip_outliers: bool = setting(True, "Clip scaled states and action targets to -1..1.")
@@ -127,6 +105,6 @@ class GrootConfig(ModelConfig):
         require(all(0 <= amount <= 1 for amount in self.color_jitter), "model.color_jitter must be between 0 and 1.")
 
 
-def with_default(name: str, default: Any) -> Any:
+def with_default(name: str, default: Any, **changes: Any) -> Any:
     """The setting `name` with its help and its range, for a version whose default differs."""
-    return setting(default, **GrootConfig.__dataclass_fields__[name].metadata)
+    return setting(default, **{**GrootConfig.__dataclass_fields__[name].metadata, **changes})

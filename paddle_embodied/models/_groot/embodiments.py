@@ -1,18 +1,22 @@
-"""Resolves a robot's settings against its dataset: its slot, its joint groups and how they are scaled."""
+"""How GR00T sees one robot: its tag, its joint groups and how they are scaled."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from paddle_embodied.core.errors import brief, require, unknown
-from paddle_embodied.core.joints import is_gripper, relative_dims
-from paddle_embodied.core.processors import JointGroups, groups_or_whole
 from paddle_embodied.core.sample import Robot, Transform
-from paddle_embodied.core.statistics import Summary
-from paddle_embodied.models._groot.config import PUBLISHED_SLOTS, EmbodimentConfig, GrootConfig
-from paddle_embodied.transforms.joint_groups import POSE_WIDTH, ChooseColumns, ColumnScaling, RelativePose, ScaleGroups
-from paddle_embodied.transforms.vectors import RelativeActions
+from paddle_embodied.core.settings import setting
+from paddle_embodied.robots.embodiment import JointGroups, RobotConfig, groups_or_whole, side_by_side
+from paddle_embodied.robots.scaling import Scale, Scaling
+from paddle_embodied.robots.statistics import Summaries
+from paddle_embodied.transforms.joint_groups import POSE_WIDTH, ChooseColumns, RelativePose, SinesAndCosines
+from paddle_embodied.transforms.relative import is_gripper, relative_dims
+from paddle_embodied.transforms.vectors import Normalize, RelativeActions
 
 NEW_TAG = "new_embodiment"
 
@@ -22,8 +26,7 @@ class Tags:
     """NVIDIA's names for robots, with their slots."""
 
     first: Mapping[str, int]  # a robot that is named like one of these takes its slot
-    # These count only where `tag` names them. Otherwise each new tag could move the robots of existing runs.
-    added_later: Mapping[str, int] = field(default_factory=dict)
+    added_later: Mapping[str, int] = field(default_factory=dict)  # these count only where `tag` names them
 
     @property
     def slots(self) -> dict[str, int]:
@@ -63,147 +66,164 @@ class Groups:
         require(len(set(stored)) == len(stored), f"The {self.what}: {brief(names)} share a column.")
         return tuple(map(self.columns.index, stored))
 
+    def mask(self, names: Sequence[str]) -> np.ndarray:
+        return np.isin(np.arange(len(self.columns)), self.places(names))
 
-class Embodiment:
-    def __init__(self, robot: Robot, config: GrootConfig, tag: str | None, slot: int) -> None:
-        self.name, self.tag, self.slot, self.scaling = robot.embodiment, tag, slot, config.scaling
-        self.clip_outliers = config.clip_outliers
-        self.settings = own = settings_of(robot.embodiment, config)
-        self.horizon = own.horizon or config.action_horizon
-        require(
-            self.horizon <= config.action_horizon,
-            f"'{self.name}' has a horizon of {self.horizon}, and model.action_horizon is {config.action_horizon}.",
+
+@dataclass(frozen=True)
+class EmbodimentConfig(RobotConfig):
+    """How the model sees one robot. Groups are those of the dataset's `meta/modality.json`."""
+
+    tag: str | None = setting(None, "Its name in NVIDIA's checkpoints, which picks its slot and statistics.")
+    slot: int | None = setting(
+        None, "Which set of encoders and decoder it uses. Unset: the tag's, or a free one.", least=0
+    )
+    horizon: int | None = setting(None, "Actions learnt and returned. Unset: model.action_horizon.", least=1)
+    state_columns: dict[str, tuple[int, int]] = setting({}, "Names state groups, as name: [start, end].")
+    action_columns: dict[str, tuple[int, int]] = setting({}, "Names action groups, likewise.")
+    state_groups: tuple[str, ...] | None = setting(None, "State groups to use, in order. Unset: every column.")
+    action_groups: tuple[str, ...] | None = setting(None, "Action groups to learn, in order. Unset: every column.")
+    relative: tuple[str, ...] = setting((), "Action groups learnt as offsets from the state.")
+    relative_poses: tuple[str, ...] = setting((), "Action groups (x, y, z, 6-D rotation) learnt in the hand's frame.")
+    relative_to: dict[str, str] = setting({}, "The state group of a relative action group, if it has another name.")
+    mean_std_state: tuple[str, ...] = setting((), "State groups scaled by mean and deviation.")
+    mean_std_action: tuple[str, ...] = setting((), "Action groups scaled by mean and deviation.")
+    sin_cos_state: tuple[str, ...] = setting((), "State groups given as sines and cosines, which doubles their width.")
+    libero_gripper: bool = setting(False, "Return the last action as LIBERO takes it: -1 if it is above 0.5, else 1.")
+
+    camera_aliases: ClassVar[Mapping[str, str]] = {"wrist_image": "image2"}  # as in LeRobot's LIBERO datasets
+
+    def known_as(self) -> str | None:
+        return self.tag
+
+    def updated(self, keys: Mapping[str, Any]) -> Self:
+        """A group that is no longer relative loses its reference."""
+        own = super().updated(keys)
+        if "relative_to" in keys:
+            return own
+        return dataclasses.replace(
+            own, relative_to={a: b for a, b in own.relative_to.items() if a in own.relative_groups}
         )
-        state_groups, action_groups = robot.state_groups | own.state_columns, robot.action_groups | own.action_columns
-        self.state = Groups(f"state of '{self.name}'", robot.state_dim, state_groups, own.state_groups)
-        self.action = Groups(f"action of '{self.name}'", robot.action_dim, action_groups, own.action_groups)
-        require(self.action.columns, f"'{self.name}' needs at least one of its action_groups.")
-        self.relative_groups = (*own.relative, *own.relative_poses)
-        self.relative = self.action.places(self.relative_groups)
-        stray = set(own.relative_to) - set(self.relative_groups)
-        require(not stray, f"relative_to of '{self.name}' names {brief(sorted(stray))}, which is not relative.")
-        self.mean_std_state = self.state.places(own.mean_std_state)
-        self.mean_std_action = self.action.places(own.mean_std_action)
-        self.state_width = len(self.state.columns) + len(self.state.places(own.sin_cos_state))
-        self.action_width = len(self.action.columns)
-        if own.libero_gripper:
-            last = len(self.action.columns) - 1
-            is_plain = self.action.columns[last] == max(self.action.columns) and last not in self.relative
+
+    @property
+    def relative_groups(self) -> tuple[str, ...]:
+        return *self.relative, *self.relative_poses
+
+    def groups(self, robot: Robot, kind: str) -> Groups:
+        named, chosen = robot.groups(kind) | getattr(self, f"{kind}_columns"), getattr(self, f"{kind}_groups")
+        return Groups(f"{kind} of '{robot.embodiment}'", robot.width(kind), named, chosen)
+
+    def width(self, robot: Robot, kind: str) -> int:
+        groups = self.groups(robot, kind)
+        return len(groups.columns) + len(groups.places(self.sin_cos_state if kind == "state" else ()))
+
+    def predicted_columns(self, robot: Robot) -> Sequence[int]:
+        return sorted(self.groups(robot, "action").columns)
+
+    def joint_groups(self, robot: Robot, kind: str) -> JointGroups:
+        return self.groups(robot, kind).in_use(kind)
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        name, state, action = robot.embodiment, self.groups(robot, "state"), self.groups(robot, "action")
+        require(action.columns, f"'{name}' needs at least one of its action_groups.")
+        relative, last = action.places(self.relative_groups), len(action.columns) - 1
+        state.places(self.mean_std_state), action.places(self.mean_std_action)  # noqa: B018  (they check the names)
+        stray = set(self.relative_to) - set(self.relative_groups)
+        require(not stray, f"relative_to of '{name}' names {brief(sorted(stray))}, which is not relative.")
+        require(
+            not self.libero_gripper or (action.columns[last] == max(action.columns) and last not in relative),
+            f"libero_gripper needs the last action of '{name}' to stay last, and not be relative.",
+        )
+        steps: list[Transform] = []
+        for group in self.relative_groups:
+            columns, reference = action.stored([group]), self._reference(group, state, action)
+            is_pose = group in self.relative_poses
             require(
-                is_plain, f"libero_gripper needs the last action of '{self.name}' to stay last, and not be relative."
+                not is_pose or len(columns) == POSE_WIDTH,
+                f"The pose '{group}' must have 9 columns, not {len(columns)}.",
             )
-        self.steps = self._steps()
-
-    def _reference(self, group: str) -> tuple[int, ...]:
-        """The state columns that an action group is relative to."""
-        name = self.settings.relative_to.get(group, group)
-        require(
-            name in self.state.named,
-            f"The action group '{group}' of '{self.name}' is relative to the state group '{name}', and the state has "
-            f"{brief(self.state.named)}. Name one of these in relative_to, or add it with state_columns.",
+            steps.append(RelativePose(columns[0], reference[0]) if is_pose else RelativeActions(columns, reference))
+        return (
+            steps
+            if state.is_whole and action.is_whole
+            else [ChooseColumns(state.columns, action.columns, tuple(steps))]
         )
-        columns, width = self.state.stored([name]), len(self.action.stored([group]))
+
+    def _reference(self, group: str, state: Groups, action: Groups) -> tuple[int, ...]:
+        """The state columns that an action group is relative to."""
+        name = self.relative_to.get(group, group)
+        require(
+            name in state.named,
+            f"The group '{group}' in the {action.what} is relative to the state group '{name}', and the state has "
+            f"{brief(state.named)}. Name one of these in relative_to, or add it with state_columns.",
+        )
+        columns, width = state.stored([name]), len(action.stored([group]))
         require(len(columns) == width, f"The action group '{group}' has {width} columns, and '{name}' {len(columns)}.")
         return columns
 
-    def _steps(self) -> list[Transform]:
-        own = self.settings
-        steps: list[Transform] = [RelativeActions(self.action.stored([n]), self._reference(n)) for n in own.relative]
-        for group in own.relative_poses:
-            columns = self._reference(group)
-            require(len(columns) == POSE_WIDTH, f"The pose '{group}' must have 9 columns, not {len(columns)}.")
-            steps.append(RelativePose(self.action.named[group][0], columns[0]))
-        if self.state.is_whole and self.action.is_whole:
-            return steps
-        return [ChooseColumns(self.state.columns, self.action.columns, tuple(steps))]
+    def scale(self, robot: Robot, summaries: Summaries, part: str, mode: Scaling) -> tuple[Scale, np.ndarray]:
+        """Of one of the summaries, with the mask of the columns that are scaled by a range."""
+        kind, summary = part.removesuffix("_by_step"), summaries[part]
+        by_deviation = self.groups(robot, kind).mask(getattr(self, f"mean_std_{kind}"))
+        scale = summary.scale(mode)
+        return scale.replacing(by_deviation, summary.scale("mean_std")) if by_deviation.any() else scale, ~by_deviation
 
-    def scale(self, summaries: Mapping[str, Summary]) -> ScaleGroups:
+    def scaling(self, robot: Robot, summaries: Summaries, mode: Scaling, clips: bool) -> list[Transform]:
         """Offsets grow along the horizon, so relative groups have a range for each step. It is always min to max."""
-        actions = ColumnScaling.fit(summaries["action"], self.scaling, self.mean_std_action)
-        if self.relative:
-            by_step = ColumnScaling.fit(summaries["action_by_step"], "min_max", self.mean_std_action)
-            actions = actions.with_columns(self.relative, by_step)
-        state = ColumnScaling.fit(summaries["state"], self.scaling, self.mean_std_state) if self.state.columns else None
-        angles = [self.state.places([name]) for name in self.settings.sin_cos_state]
-        return ScaleGroups(state, actions, tuple((places[0], places[-1] + 1) for places in angles), self.clip_outliers)
+        actions, has_range = self.scale(robot, summaries, "action", mode)
+        if self.relative_groups:
+            by_step, _ = self.scale(robot, summaries, "action_by_step", "min_max")
+            actions = actions.replacing(self.groups(robot, "action").mask(self.relative_groups), by_step)
+        # GR00T clips every target, even those scaled by mean and deviation. Predictions always keep to their range.
+        normalize = Normalize(None, actions, np.inf, 1 if clips else np.inf, np.where(has_range, 1, np.inf))
+        groups = self.groups(robot, "state")
+        if not groups.columns:
+            return [normalize]
+        (state, has_range), is_angle = self.scale(robot, summaries, "state", mode), groups.mask(self.sin_cos_state)
+        limit = np.where(has_range & ~is_angle & clips, 1, np.inf)
+        angles = [groups.places([name]) for name in self.sin_cos_state]
+        return [
+            dataclasses.replace(
+                normalize, state=state.replacing(is_angle, Scale.identity(len(limit))), state_limit=limit
+            ),
+            SinesAndCosines(tuple((places[0], places[-1] + 1) for places in angles)),
+        ]
+
+    def with_relative_actions(self, robot: Robot) -> Self:
+        """Every group becomes relative, apart from the grippers."""
+        if self.relative_groups:
+            return self
+        states, actions = (self.groups(robot, kind).named for kind in ("state", "action"))
+        widths = _widths(states)
+        used = {name: actions[name] for name in self.action_groups or actions if not is_gripper(name)}
+        if paired := [name for name, (start, end) in used.items() if widths.get(name) == end - start]:
+            return self.updated({"relative": paired})
+        # Without such groups, each run of joints between the grippers becomes one.
+        dims, groups, start = relative_dims(robot, "model.embodiment.relative"), {}, 0
+        for is_joint, run in itertools.groupby(range(robot.action_dim), dims.__contains__):
+            end = start + len(list(run))
+            groups[f"{'joints' if is_joint else 'gripper'}_{start}"], start = (start, end), end
+        shared = {name: span for name, span in groups.items() if span[1] <= robot.state_dim}
+        relative = [name for name in groups if not is_gripper(name)]
+        return self.updated({"action_columns": groups, "state_columns": shared, "relative": relative})
+
+    def carried_to(self, robot: Robot, known: Robot, given: Mapping[str, Any]) -> Self | None:
+        """Finds the known robot's groups in the data: by their names, or else by their places."""
+        found: dict[str, Any] = {}
+        for kind in ("state", "action"):
+            own, is_as_wide = self.groups(known, kind), robot.width(kind) == known.width(kind)
+            if own.chosen == () or (is_as_wide and robot.groups(kind) == known.groups(kind)):
+                continue
+            wanted, named = own.in_use(""), robot.groups(kind) | given.get(f"{kind}_columns", {})
+            is_in_order = own.chosen or wanted == side_by_side(_widths(wanted))
+            if is_in_order and _widths(wanted).items() <= _widths(named).items():
+                found |= {f"{kind}_groups": tuple(wanted), f"{kind}_columns": given.get(f"{kind}_columns", {})}
+            elif is_as_wide:
+                found[f"{kind}_columns"] = dict(own.named)
+            else:
+                return None
+        return dataclasses.replace(self, **found)
 
 
-def settings_of(name: str, config: GrootConfig) -> EmbodimentConfig:
-    return config.embodiments.get(name, config.embodiment)
-
-
-def _chosen_slots(tags: Mapping[str, str | None], config: GrootConfig, known: Mapping[str, int]) -> dict[str, int]:
-    """For each robot whose settings or tag give it a slot."""
-    slots = {}
-    for name, tag in tags.items():
-        slot = settings_of(name, config).slot
-        if slot is not None:
-            slots[name] = slot
-        elif tag is not None and known:
-            if tag not in known:
-                raise unknown("embodiment tag (for one of your own, set its slot too):", tag, known)
-            slots[name] = known[tag]
-    return slots
-
-
-def place(names: Iterable[str], config: GrootConfig, published: Tags) -> dict[str, tuple[str | None, int]]:
-    """Each robot's tag and slot.
-
-    A robot with neither takes the slot for new embodiments. Further ones take unused slots, in order of name.
-    """
-    count = config.head.slots
-    tags = {
-        name: settings_of(name, config).tag or (name if name in published.first else None) for name in sorted(names)
-    }
-    # A smaller head cannot hold the published weights, so it numbers its robots from 0.
-    known = published.slots if count >= PUBLISHED_SLOTS else {}
-    slots = _chosen_slots(tags, config, known)
-    candidates = list(range(count))
-    if known:
-        candidates = [known[NEW_TAG], *(slot for slot in candidates if slot not in published.first.values())]
-    free = [slot for slot in candidates if slot not in slots.values()]
-    unplaced = [name for name in tags if name not in slots]
-    require(len(unplaced) <= len(free), f"{len(tags)} robots need more slots. Raise model.head.slots ({count}).")
-    slots |= dict(zip(unplaced, free, strict=False))
-    for name, slot in slots.items():
-        require(slot < count, f"'{name}' asks for slot {slot}, and model.head.slots is {count}.")
-        sharing = [other for other in slots if slots[other] == slot]
-        # NVIDIA gives one slot to several tags, where they are the same robot in different datasets.
-        tags_of_slot = {tags[other] for other in sharing if known.get(tags[other] or "") == slot}
-        require(
-            len(sharing) in (1, len(tags_of_slot)),
-            f"{brief(sharing)} share slot {slot}. Give each its own in model.embodiments.",
-        )
-        if tags[name] is None and slot == known.get(NEW_TAG):
-            tags[name] = NEW_TAG
-    return {name: (tag, slots[name]) for name, tag in tags.items()}
-
-
-def resolve(robots: Mapping[str, Robot], config: GrootConfig, published: Tags) -> dict[str, Embodiment]:
-    for name in config.embodiments:
-        if name not in robots:
-            raise unknown("robot in model.embodiments:", name, robots)
-    places = place(robots, config, published)
-    return {name: Embodiment(robot, config, *places[name]) for name, robot in robots.items()}
-
-
-def relative_settings(robot: Robot, own: EmbodimentConfig) -> dict[str, Any]:
-    """For `data.relative_actions`: the keys that make every group relative, apart from the grippers."""
-    if own.relative or own.relative_poses:
-        return {}
-    states, actions = robot.state_groups | own.state_columns, robot.action_groups | own.action_columns
-    widths = {name: end - start for name, (start, end) in states.items()}
-    used = {name: actions[name] for name in own.action_groups or actions if name in actions and not is_gripper(name)}
-    if paired := [name for name, (start, end) in used.items() if widths.get(name) == end - start]:
-        return {"relative": paired}
-    # Without such groups, each run of joints between the grippers becomes one.
-    dims, groups, start = relative_dims(robot, "model.embodiment.relative"), {}, 0
-    for is_joint, run in itertools.groupby(range(robot.action_dim), dims.__contains__):
-        end = start + len(list(run))
-        groups[f"{'joints' if is_joint else 'gripper'}_{start}"], start = (start, end), end
-    shared = {name: span for name, span in groups.items() if span[1] <= robot.state_dim}
-    return {
-        "action_columns": own.action_columns | groups,
-        "state_columns": own.state_columns | shared,
-        "relative": [name for name in groups if not is_gripper(name)],
-    }
+def _widths(groups: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    return {name: end - start for name, (start, end) in groups.items()}

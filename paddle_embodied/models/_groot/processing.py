@@ -53,16 +53,6 @@ class WritePrompt(Transform):
         return sample.with_extras(tokens=np.array([token for piece in pieces for token in self._ids(piece)]))
 
 
-class LiberoGripper(Transform):
-    """The data's gripper runs from 0 (closed) to 1 (open). LIBERO closes at 1 and opens at -1."""
-
-    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        return np.column_stack([actions[:, :-1], np.sign(1 - 2 * actions[:, -1])])
-
-    def to_model_units(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        return np.column_stack([actions[:, :-1], (1 - actions[:, -1]) / 2])
-
-
 @dataclass(frozen=True)
 class PadChunk(Transform):
     """Pads the state and the actions with zeros. Afterwards, `action_valid` marks the steps that the loss counts."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from paddle_embodied.core.ranges import Span
 from paddle_embodied.core.text import Tokenizer, end_token
-from paddle_embodied.packing.conversations import PLACEHOLDER, Turn
+from paddle_embodied.packing.conversations import Turn
+from paddle_embodied.packing.row_layouts import PLACEHOLDER
 
 
 class Transcript(NamedTuple):

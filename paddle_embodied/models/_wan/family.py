@@ -12,6 +12,7 @@ class WanFamily(Family[Config]):
     """Its config has `vae`, `vae_weights`, `text` and `text_weights`."""
 
     data_config_class = EncodedDataConfig
+    needs_camera = True
 
     @property
     def vocab_size(self) -> int:

@@ -8,8 +8,11 @@ from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize
 from paddle_embodied.core.chunking import Chunking
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
-from paddle_embodied.transforms.vectors import Scaling
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.transforms.relative import RelativeJoints
+from paddle_embodied.transforms.vectors import FlipDims
 
 ACTION_LAYERS = ("action_proj_in", "action_proj_out", "action_modality_embed")
 LEROBOT_VAE_PREFIX = "model.network.vae."
@@ -17,8 +20,23 @@ _NANO = Qwen3Size(layers=36, width=4096, heads=32, mlp=12288, rope_base=5e6, rop
 _CANVASES = ((640, 640), (544, 736), (736, 544), (480, 832), (832, 480))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Cosmos3Robot(RelativeJoints):
+    flipped_dims: tuple[int, ...] = setting(
+        (), "Dimensions of the state and the action that the model sees as 1 - x.", robot=True
+    )
+    view_description: str = setting("", "A sentence of the caption that says where each camera is.", robot=True)
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        require(
+            all(0 <= dim < robot.action_dim for dim in self.flipped_dims),
+            f"model.flipped_dims must be below {robot.action_dim}, the action width of '{robot.embodiment}'.",
+        )
+        return [*([FlipDims(self.flipped_dims)] if self.flipped_dims else []), *super().transforms(robot)]
+
+
 @dataclass(frozen=True)
-class Cosmos3Config(ModelConfig):
+class Cosmos3Config(Cosmos3Robot, ModelConfig):
     # Network
     language: Qwen3Size = setting(_NANO, "The size of each of the two streams.")
     vocab_size: int = setting(151_936, "Rows of the token embedding.", least=1)
@@ -28,8 +46,12 @@ class Cosmos3Config(ModelConfig):
     )
     max_action_dim: int = setting(64, "Actions and states are padded to this width. 0: the widest robot's.", least=0)
     domains: int = setting(32, "Embodiments that the action layers have weights for.", least=1)
-    domain_id: int = setting(8, "The first robot's domain; further robots take the next ones. DROID is 8.", least=0)
-    domain_ids: dict[str, int] = setting({}, "Domains by embodiment, for robots that should not follow `domain_id`.")
+    domain_id: int = setting(
+        8, "New robots take the free domains from this one on. DROID is 8.", least=0, robot="first_slot"
+    )
+    domain_ids: dict[str, int] = setting(
+        {}, "Domains by embodiment, for robots that should not follow `domain_id`.", robot="slot"
+    )
     train_text_stream: bool = setting(False, "Also train the text stream and the token embedding.", inherit=False)
     restart_action_layers: bool = setting(False, "Do not load the action layers from upstream weights.", inherit=False)
     # Samples
@@ -40,8 +62,6 @@ class Cosmos3Config(ModelConfig):
     action_offset: int = setting(0, "1 starts the actions at the frame after the observed one.", least=0, most=1)
     use_state: bool = setting(True, "Put the state, if the robot has one, in a clean row before the actions.")
     scaling: Scaling = setting("q99", "How states and actions are scaled.")
-    flipped_dims: tuple[int, ...] = setting((), "Dimensions of the state and the action that the model sees as 1 - x.")
-    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the state.")
     view_size: tuple[int, int] | None = setting(None, "Height and width of every view. Unset: the first camera's.")
     max_view_side: int | None = setting(None, "Larger views are shrunk to this before they are joined.", least=2)
     canvases: tuple[tuple[int, int], ...] = setting(
@@ -51,7 +71,6 @@ class Cosmos3Config(ModelConfig):
         "nearest", "How the joined views become whole grey levels. NVIDIA and LeRobot round down."
     )
     caption_style: Literal["sentences", "json"] = setting("sentences", "As NVIDIA's DROID policy, or as LeRobot's.")
-    view_description: str = setting("", "A sentence of the caption that says where each camera is in the picture.")
     max_text_tokens: int = setting(1024, "A longer caption is an error.", least=1)
     # Objective
     caption_dropout: float = setting(

@@ -2,28 +2,31 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from paddle_embodied.backbones.frozen import WanVideo
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE
 from paddle_embodied.core.encoders import EncodedDataConfig, Encoder
-from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import Batch, Family
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
-from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.cosmos3 import packing
 from paddle_embodied.models.cosmos3.captions import caption, prompt
-from paddle_embodied.models.cosmos3.config import ACTION_LAYERS, LEROBOT_VAE_PREFIX, Cosmos3Config
-from paddle_embodied.models.cosmos3.layouts import LAYOUTS
+from paddle_embodied.models.cosmos3.config import ACTION_LAYERS, LEROBOT_VAE_PREFIX, Cosmos3Config, Cosmos3Robot
+from paddle_embodied.models.cosmos3.layouts.diffusers import DiffusersLayout
+from paddle_embodied.models.cosmos3.layouts.lerobot import Cosmos3Layout
 from paddle_embodied.models.cosmos3.packing import PATCH, Captions, Clip, Noise, Observations, PackedClips
-from paddle_embodied.models.cosmos3.processing import ChooseWording, Compose, FlipDims, Framing, WhenAugmenting, tier_of
+from paddle_embodied.models.cosmos3.processing import ChooseWording, Compose, Framing, WhenAugmenting, tier_of
 from paddle_embodied.nn.flow import shifted
+from paddle_embodied.robots.embodiment import Embodiment
+from paddle_embodied.robots.slots import SlotTable
+from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.images import ColorJitter, Crop
-from paddle_embodied.transforms.vectors import Normalize, PadActions, RelativeActions, pad_columns
+from paddle_embodied.transforms.vectors import Normalize, PadActions, pad_columns
 
 
 def draw_level(rng: np.random.Generator, distribution: str, shift: float) -> float:
@@ -41,7 +44,10 @@ def draw_level(rng: np.random.Generator, distribution: str, shift: float) -> flo
 class Cosmos3(Family[Cosmos3Config]):
     config_class = Cosmos3Config
     data_config_class = EncodedDataConfig
-    layouts = LAYOUTS
+    robot_config_class = Cosmos3Robot
+    layouts = (Cosmos3Layout(), DiffusersLayout())
+    needs_camera = True
+    width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
 
     @property
     def vocab_size(self) -> int:
@@ -55,60 +61,26 @@ class Cosmos3(Family[Cosmos3Config]):
     def restarted_layers(self) -> Sequence[str]:
         return ACTION_LAYERS if self.config.restart_action_layers else ()
 
-    @property
-    def action_width(self) -> int:
-        return self.config.max_action_dim or max(map(self._width_of, self.robots.values()))
+    def width_of(self, own: Embodiment, kind: str) -> int:
+        """The state is one more row among the actions."""
+        return max(own.robot.action_dim, own.robot.state_dim if self.config.use_state else 0)
 
-    def _width_of(self, robot: Robot) -> int:
-        return max(robot.action_dim, robot.state_dim) if self.config.use_state else robot.action_dim
-
-    def domain(self, embodiment: str) -> int:
-        named = self.config.domain_ids
-        if embodiment in named:
-            return named[embodiment]
-        unnamed = [name for name in self.robots if name not in named]
-        return self.config.domain_id + unnamed.index(embodiment)
+    @classmethod
+    def slot_table(cls, config: Cosmos3Config) -> SlotTable:
+        free = range(config.domain_id, config.domains)
+        return SlotTable(config.domains, "model.domain_ids.{}", free, climbs=True, in_name_order=False)
 
     def check(self) -> None:
-        config = self.config
-        for name in config.domain_ids.keys() - self.robots.keys():
-            raise unknown("embodiment in model.domain_ids:", name, self.robots)
         for name, robot in self.robots.items():
-            require(robot.cameras, f"Cosmos3 needs a camera, and '{name}' has none.")
             require(
-                min(Framing.of(robot, config).cells),
-                f"The picture of '{name}' is under {config.vae.stride} pixels a side. Use larger frames or canvases.",
-            )
-            require(
-                self._width_of(robot) <= self.action_width,
-                f"'{name}' has {robot.action_dim} action and {robot.state_dim} state dimensions, and the model "
-                f"{self.action_width}. Raise model.max_action_dim, or choose fewer columns with data.action_keys.",
-            )
-            require(
-                0 <= self.domain(name) < config.domains,
-                f"'{name}' would be domain {self.domain(name)} of {config.domains}. Change model.domain_id.",
-            )
-            require(
-                all(0 <= dim < robot.action_dim for dim in config.flipped_dims),
-                f"model.flipped_dims must be below {robot.action_dim}, the action width of '{name}'; [] flips none.",
-            )
-
-    def check_new_run(self) -> None:
-        """Robots share a domain only if `domain_ids` says so for each. A run that was started otherwise still opens."""
-        owners = {domain: name for name, domain in self.config.domain_ids.items()}
-        for name in self.robots:
-            domain = self.domain(name)
-            require(
-                name in self.config.domain_ids or domain not in owners,
-                f"'{name}' would take domain {domain}, which model.domain_ids gives to '{owners.get(domain)}'. Both "
-                f"would train the same action layers. Give '{name}' another with model.domain_ids.{name}=N, or share "
-                f"on purpose with model.domain_ids.{name}={domain}.",
+                min(Framing.of(robot, self.config).cells),
+                f"The picture of '{name}' is under {self.config.vae.stride} pixels a side. Use larger frames.",
             )
 
     def build_policy(self) -> Any:
         from paddle_embodied.models.cosmos3.policy import Cosmos3Policy
 
-        return Cosmos3Policy(self.config, self.action_width)
+        return Cosmos3Policy(self.config, self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.cosmos3.weights import weight_map
@@ -129,19 +101,6 @@ class Cosmos3(Family[Cosmos3Config]):
             if steps < steps_left
         ]
 
-    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
-        return {name: (f"model.domain_ids.{name}", self.domain(name)) for name in self.robots}
-
-    def settings_for_next_run(self, robots: Sequence[Robot]) -> Mapping[str, Any]:
-        """A robot that stays keeps its domain, and robots that join it take the ones after all of this model's."""
-        names = [robot.embodiment for robot in robots]
-        if names == list(self.robots):
-            return {}
-        staying = {name: self.domain(name) for name in names if name in self.robots}
-        if not staying:  # another robot continues from the first one's action layers
-            return {"domain_ids": {}}
-        return {"domain_ids": staying, "domain_id": 1 + max(map(self.domain, self.robots))}
-
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
         windows = self.windows(robot, steps_left)
         return windows[int(rng.integers(len(windows)))]
@@ -154,16 +113,10 @@ class Cosmos3(Family[Cosmos3Config]):
         method = "bilinear_rounded" if self.config.pixel_rounding == "down" else "bilinear_antialias"
         return *Framing.of(robot, self.config).view, method
 
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        steps: list[Transform] = [FlipDims(self.config.flipped_dims)] if self.config.flipped_dims else []
-        if self.config.relative_action_dims:
-            steps.append(RelativeActions.of(self.config.relative_action_dims, robot))
-        return steps
-
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         return [
             Normalize.fit(statistics[robot.embodiment], self.config.scaling),
-            PadActions(robot.action_dim, self.action_width),
+            PadActions(robot.action_dim, self.width("action")),
             WhenAugmenting(Crop(0.95)),
             ColorJitter(),
             Compose(tuple(robot.cameras), Framing.of(robot, self.config), self.config.pixel_rounding == "down"),
@@ -179,11 +132,11 @@ class Cosmos3(Family[Cosmos3Config]):
         latents = np.pad(seen, ((0, frames - len(seen)), (0, 0), (0, 0), (0, 0)))
         state = sample.state if config.use_state else None
         if state is not None:
-            actions = np.concatenate([pad_columns(state[:1], self.action_width), actions])
-        return Clip(latents, actions, state is not None, robot.action_dim, self.domain(robot.embodiment), robot.fps)
+            actions = np.concatenate([pad_columns(state[:1], self.width("action")), actions])
+        return Clip(latents, actions, state is not None, robot.action_dim, self.slot(robot.embodiment), robot.fps)
 
     def _tokens(self, task: str, actions: int, embodiment: str) -> np.ndarray:
-        text = prompt(caption(task, actions, self.robots[embodiment], self.config))
+        text = prompt(caption(task, actions, self.robots[embodiment], self.configs[embodiment]))
         tokens = self.tokenizer.encode(text, special_tokens=False)
         require(
             len(tokens) <= self.config.max_text_tokens,
@@ -194,7 +147,7 @@ class Cosmos3(Family[Cosmos3Config]):
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Observations:
         config, horizon = self.config, self.config.action_horizon
-        clips = [self.clip(sample, np.zeros((horizon, self.action_width), np.float32)) for sample in samples]
+        clips = [self.clip(sample, np.zeros((horizon, self.width("action")), np.float32)) for sample in samples]
         texts = [self._tokens(sample.instruction, horizon, sample.embodiment) for sample in samples]
         empty_captions = None
         if config.guidance_scale != 1:

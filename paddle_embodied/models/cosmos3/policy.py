@@ -15,6 +15,7 @@ from paddle import Tensor, nn
 from paddle_embodied.backbones.qwen3 import Qwen3Layer
 from paddle_embodied.core.chunking import Steering
 from paddle_embodied.core.family import ParallelPlan, TrainingBatch
+from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Sample, seeded
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.models.cosmos3.config import ACTION_LAYERS, Cosmos3Config
@@ -60,7 +61,8 @@ class Cosmos3Policy(nn.Layer):
 
     def __init__(self, config: Cosmos3Config, action_width: int) -> None:
         super().__init__()
-        self.config, self.chunking, self.inference_steps = config, config.rtc, config.inference_steps
+        self.config, self.inference_steps = config, config.inference_steps
+        self.offers = Offers(config.rtc, imagination=True)
         size, width, patch = config.language, config.language.width, PATCH**2 * config.vae.channels
         self.embed_tokens = Embedding(config.vocab_size, width)
         self.text = nn.LayerList(Qwen3Layer(size, keys_only=i == size.layers - 1) for i in range(size.layers))

@@ -107,25 +107,6 @@ def on_canvas(frames: np.ndarray, framing: Framing, method: str) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class FlipDims(Transform):
-    """1 - x, as for a gripper that the model knows the other way round."""
-
-    dims: tuple[int, ...]
-
-    def _flipped(self, values: np.ndarray) -> np.ndarray:
-        return np.where(np.isin(np.arange(values.shape[1]), self.dims), 1 - values, values)
-
-    def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
-        return sample if sample.state is None else sample.replace(state=self._flipped(sample.state))
-
-    def apply_to_targets(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
-        return sample.replace(actions=self._flipped(sample.targets))
-
-    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        return self._flipped(actions)
-
-
-@dataclass(frozen=True)
 class WhenAugmenting(Transform):
     """For a step that would otherwise also act when serving, as a crop does by keeping the centre."""
 

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from paddle_embodied.backbones.clip_inputs import ClipSize
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_layout import WAN21_I2V_14B, WanSize
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WAN21_VAE, WanVaeSize
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.sample import Robot, Sample, Transform
 from paddle_embodied.core.settings import setting
-from paddle_embodied.transforms.vectors import Scaling
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.transforms.relative import RelativeJoints
+from paddle_embodied.transforms.vectors import RelativeActions
 
 MosaicName = Literal["droid", "libero", "agibot", "yam", "gr1", "row"]
 MASK_CHANNELS = 4
@@ -25,8 +30,29 @@ _WEIGHTS = (
 )
 
 
+class RelativeToBlock(RelativeActions):
+    """Each block's actions are offsets from that block's own state."""
+
+    def _shifted(self, actions: np.ndarray, sample: Sample, sign: int) -> np.ndarray:
+        assert sample.state is not None
+        states = sample.state.repeat(len(actions) // len(sample.state), axis=0)
+        shifted = actions.copy()
+        shifted[:, list(self.action_dims)] += sign * states[:, list(self.state_dims)]
+        return shifted
+
+
+@dataclass(frozen=True, kw_only=True)
+class DreamZeroRobot(RelativeJoints):
+    mosaic: MosaicName = setting(
+        "row", "How the cameras are tiled into one picture, and what the prompt says of it.", robot=True
+    )
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        return [RelativeToBlock.of(self.relative_action_dims, robot)] if self.relative_action_dims else []
+
+
 @dataclass(frozen=True)
-class DreamZeroConfig(ModelConfig):
+class DreamZeroConfig(DreamZeroRobot, ModelConfig):
     dit: WanSize = setting(WAN21_I2V_14B, "The video transformer.")
     vae: WanVaeSize = setting(WAN21_VAE, "The frozen video autoencoder.")
     text: Umt5Size = setting(Umt5Size(), "The frozen text encoder.")
@@ -37,8 +63,9 @@ class DreamZeroConfig(ModelConfig):
     max_text_tokens: int = setting(512, "Prompts are cut, or padded with zero vectors, to this length.", least=2)
     hidden_width: int = setting(1024, "Width inside the state encoder and the action decoder.", least=1)
     # Pictures
-    mosaic: MosaicName = setting("row", "How the cameras are tiled into one picture, and what the prompt says of it.")
-    mosaics: dict[str, MosaicName] = setting({}, "Another mosaic for some embodiments of a mixture, by name.")
+    mosaics: dict[str, MosaicName] = setting(
+        {}, "Another mosaic for some embodiments of a mixture, by name.", robot="mosaic"
+    )
     view_size: tuple[int, int] = setting((176, 320), "Height and width of one camera in the mosaic.")
     video_size: tuple[int, int] | None = setting(None, "The mosaic is resized to this. Unset: it stays as it is.")
     crop: float = setting(0.95, "Share of each side that is kept of a view.", least=0.1, most=1)
@@ -55,7 +82,7 @@ class DreamZeroConfig(ModelConfig):
     max_state_dim: int = setting(64, "States are padded to this width. 0: the widest robot's.", least=0)
     scaling: Scaling = setting("q99", "How states and actions are scaled. With q99 they are also clipped to ±1.")
     clip_predictions: bool = setting(True, "With q99, also clip the predicted actions. The authors do not.")
-    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the block's state.")
+
     # Noise
     shift: float = setting(5.0, "Bends the noise levels of training and sampling towards noise.", least=0.01)
     decouple_video_action_noise: bool = setting(

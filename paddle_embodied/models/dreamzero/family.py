@@ -1,5 +1,6 @@
 """DreamZero as the trainer and the server see it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,17 +10,19 @@ from paddle_embodied.backbones.frozen import ClipImage, Umt5Text, WanVideo
 from paddle_embodied.backbones.umt5_inputs import prompt_tokens
 from paddle_embodied.backbones.wan_layout import PATCH
 from paddle_embodied.core.encoders import Encoder, Pending
-from paddle_embodied.core.errors import brief, require, unknown
+from paddle_embodied.core.errors import brief, require
+from paddle_embodied.core.family import PADDED_WIDTHS
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
-from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._wan.family import WanFamily
 from paddle_embodied.models.dreamzero import processing
-from paddle_embodied.models.dreamzero.config import ENCODER_PREFIXES, DreamZeroConfig
-from paddle_embodied.models.dreamzero.layouts import AuthorsLayout
+from paddle_embodied.models.dreamzero.config import ENCODER_PREFIXES, DreamZeroConfig, DreamZeroRobot
+from paddle_embodied.models.dreamzero.layouts.authors import AuthorsLayout
 from paddle_embodied.models.dreamzero.mosaics import NEGATIVE_PROMPT, Mosaic, find_mosaic
 from paddle_embodied.models.dreamzero.processing import DreamZeroBatch, Noise, Observation, Seen
+from paddle_embodied.robots.embodiment import Embodiment
+from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.images import ColorJitter, Crop
 from paddle_embodied.transforms.vectors import Normalize, PadActions
 
@@ -28,15 +31,12 @@ from paddle_embodied.transforms.vectors import Normalize, PadActions
 class DreamZero(WanFamily[DreamZeroConfig]):
     config_class = DreamZeroConfig
     layouts = (AuthorsLayout(),)
+    robot_config_class = DreamZeroRobot
+    width_settings = PADDED_WIDTHS
     streams = True
 
-    @property
-    def action_width(self) -> int:
-        return self.config.max_action_dim or max(robot.action_dim for robot in self.robots.values())
-
-    @property
-    def state_width(self) -> int:
-        return self.config.max_state_dim or max(1, *(robot.state_dim for robot in self.robots.values()))
+    def width_of(self, own: Embodiment, kind: str) -> int:
+        return max(1, own.robot.width(kind))
 
     @property
     def encoders(self) -> Mapping[str, Encoder]:
@@ -48,17 +48,13 @@ class DreamZero(WanFamily[DreamZeroConfig]):
         }
 
     def mosaic(self, robot: Robot) -> Mosaic:
-        return find_mosaic(self.config.mosaics.get(robot.embodiment, self.config.mosaic), list(robot.cameras))
+        return find_mosaic(self.configs[robot.embodiment].mosaic, list(robot.cameras))
 
     def video_size(self, robot: Robot) -> tuple[int, int]:
         return self.config.video_size or self.mosaic(robot).size(self.config.view_size)
 
     def check(self) -> None:
-        for name in self.config.mosaics:
-            if name not in self.robots:
-                raise unknown("embodiment in model.mosaics:", name, self.robots)
         for name, robot in self.robots.items():
-            require(robot.cameras, f"DreamZero needs a camera, and '{name}' has none.")
             tiles = self.mosaic(robot).tiles
             require(
                 len(tiles) == len(robot.cameras),
@@ -71,24 +67,11 @@ class DreamZero(WanFamily[DreamZeroConfig]):
                 f"The video of '{name}' is {height}x{width}, and its sides must divide by {cell}. "
                 "Change model.view_size or model.video_size.",
             )
-            for kind, real, padded in (
-                ("action", robot.action_dim, self.action_width),
-                ("state", robot.state_dim, self.state_width),
-            ):
-                require(
-                    real <= padded,
-                    f"'{name}' has {real} {kind} dimensions and the model {padded}. "
-                    f"Raise model.max_{kind}_dim, or choose fewer columns with data.{kind}_keys.",
-                )
-
-    def settings_for_next_run(self, robots: Sequence[Robot]) -> Mapping[str, Any]:
-        staying = {robot.embodiment for robot in robots}
-        return {"mosaics": {name: mosaic for name, mosaic in self.config.mosaics.items() if name in staying}}
 
     def build_policy(self) -> Any:
         from paddle_embodied.models.dreamzero.policy import DreamZeroPolicy
 
-        return DreamZeroPolicy(self.config, self.state_width, self.action_width)
+        return DreamZeroPolicy(self.config, self.width("state"), self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.dreamzero.weights import weight_map
@@ -112,19 +95,17 @@ class DreamZero(WanFamily[DreamZeroConfig]):
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str] | None:
         return None if self.config.crop_first else (*self.config.view_size, "bilinear_antialias")
 
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        dims = self.config.relative_action_dims
-        return [processing.RelativeToBlock.of(dims, robot)] if dims else []
-
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         config = self.config
-        normalize = Normalize if config.clip_predictions else processing.NormalizeWithoutClippingPredictions
+        normalize = Normalize.fit(
+            statistics[robot.embodiment], config.scaling, 1.0 if config.scaling == "q99" else None
+        )
         return [
             processing.CropThenResize(config.crop, config.view_size) if config.crop_first else Crop(config.crop),
             ColorJitter(),
-            normalize.fit(statistics[robot.embodiment], config.scaling, 1.0 if config.scaling == "q99" else None),
-            PadActions(robot.action_dim, self.action_width),
-            processing.Compose(config, self.tokenizer, self.mosaic(robot), tuple(robot.cameras), self.state_width),
+            normalize if config.clip_predictions else dataclasses.replace(normalize, prediction_limit=np.inf),
+            PadActions(robot.action_dim, self.width("action")),
+            processing.Compose(config, self.tokenizer, self.mosaic(robot), tuple(robot.cameras), self.width("state")),
         ]
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Observation:
@@ -136,7 +117,7 @@ class DreamZero(WanFamily[DreamZeroConfig]):
         seen = Seen(samples[0], negative_prompt, config)
         _, *cells = config.vae.latent_shape(1, *seen.video.shape[1:3])
         video_noise = rng.standard_normal((1, config.block_frames, *cells), np.float32)
-        noise = rng.standard_normal((1, config.action_horizon, self.action_width), np.float32)
+        noise = rng.standard_normal((1, config.action_horizon, self.width("action")), np.float32)
         return Observation(seen, noise, video_noise)
 
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> DreamZeroBatch:

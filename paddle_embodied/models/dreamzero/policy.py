@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from paddle_embodied import ops
 from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT
 from paddle_embodied.core.family import ParallelPlan
+from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Sample
 from paddle_embodied.core.slots import Slots
 from paddle_embodied.models.dreamzero.config import DreamZeroConfig
@@ -29,6 +30,7 @@ def _one_slot(x: Tensor) -> Slots:
 
 
 class DreamZeroPolicy(nn.Layer):
+    offers = Offers(imagination=True)
     plan = ParallelPlan(
         units=("dit.blocks.*",),
         recompute=("dit.blocks.*",),

@@ -18,23 +18,7 @@ from paddle_embodied.models.dreamzero.mosaics import Mosaic
 from paddle_embodied.models.dreamzero.tokens import Noisy, Scene, Sequencer, Tokens, first_frame_channels, frame_patches
 from paddle_embodied.nn import flow
 from paddle_embodied.transforms.images import resize, to_signed
-from paddle_embodied.transforms.vectors import Normalize, RelativeActions, pad_columns
-
-
-class RelativeToBlock(RelativeActions):
-    """Each block's actions are offsets from that block's own state."""
-
-    def _shifted(self, actions: np.ndarray, sample: Sample, sign: int) -> np.ndarray:
-        assert sample.state is not None
-        states = sample.state.repeat(len(actions) // len(sample.state), axis=0)
-        shifted = actions.copy()
-        shifted[:, list(self.action_dims)] += sign * states[:, list(self.state_dims)]
-        return shifted
-
-
-class NormalizeWithoutClippingPredictions(Normalize):
-    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        return self.actions.backward(actions)
+from paddle_embodied.transforms.vectors import pad_columns
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,43 @@ from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize
 from paddle_embodied.core.chunking import Chunking
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
-from paddle_embodied.transforms.vectors import Scaling
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.transforms.relative import RelativeJoints
+from paddle_embodied.transforms.vectors import ToggleGrippers
 
 PROMPT = "A video recorded from a robot's point of view executing the following instruction: {task}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class FastWamRobot(RelativeJoints):
+    view_size: tuple[int, int] = setting((224, 224), "Height and width of a camera's view.", robot=True)
+    mosaic: Literal["row", "robotwin"] = setting(
+        "row", "Views side by side, or the first above two others of half its height and width.", robot=True
+    )
+    delta_action_dims: tuple[int, ...] = setting(
+        (), "Action dimensions that the data holds as moves. They are 0 after an episode's end.", robot=True
+    )
+    toggle_action_dims: tuple[int, ...] = setting(
+        (), "When serving: grippers to turn from 0 closed and 1 open into LIBERO's 1 and -1.", inherit=False, robot=True
+    )
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        for key in ("delta_action_dims", "toggle_action_dims"):
+            require(
+                all(0 <= dim < robot.action_dim for dim in getattr(self, key)),
+                f"model.{key} must be from 0 to {robot.action_dim - 1}, the action dimensions of '{robot.embodiment}'.",
+            )
+        # The first step is the last one that a prediction passes through.
+        return [
+            *([ToggleGrippers(self.toggle_action_dims)] if self.toggle_action_dims else []),
+            *super().transforms(robot),
+        ]
+
+
 @dataclass(frozen=True)
-class FastWamConfig(ModelConfig):
+class FastWamConfig(FastWamRobot, ModelConfig):
     variant: Literal["uncond", "base", "joint", "idm"] = setting(
         "uncond", "Actions see the present (`uncond`, or `base`), the noisy future (`joint`) or a finished one (`idm`)."
     )
@@ -31,22 +60,11 @@ class FastWamConfig(ModelConfig):
     text_tokens: int = setting(128, "Prompts are cut to this length, and count as padded to it.", least=2)
     prompt_template: str = setting(PROMPT, "The prompt, with `{task}` where the instruction goes.")
     clean_prompt: bool = setting(True, "Repair broken Unicode and HTML entities in the prompt, as the authors do.")
-    view_size: tuple[int, int] = setting((224, 224), "Height and width of a camera's view.")
-    mosaic: Literal["row", "robotwin"] = setting(
-        "row", "Views side by side, or the first above two others of half its height and width."
-    )
     video_frames: int = setting(9, "Frames in a clip, the present included: 5, 9, 13, ...", least=1 + TIME_STRIDE)
     frame_interval: int = setting(4, "Steps from one frame of a clip to the next.", least=1)
     action_horizon: int = setting(32, "Actions predicted at once.", least=1)
     scaling: Scaling = setting("min_max", "How states and actions are scaled.")
     scaled_limit: float | None = setting(5.0, "Scaled states and actions are clipped to ± this. null: never.", least=1)
-    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the present state.")
-    delta_action_dims: tuple[int, ...] = setting(
-        (), "Action dimensions that the data already holds as moves. They are set to 0 after an episode's end."
-    )
-    toggle_action_dims: tuple[int, ...] = setting(
-        (), "When serving: grippers to turn from 0 closed and 1 open into LIBERO's 1 and -1.", inherit=False
-    )
     video_shift: float = setting(5.0, "Bends the video's noise levels towards noise.", least=1e-3)
     action_shift: float = setting(5.0, "The same for the actions.", least=1e-3)
     action_inference_shift: float | None = setting(None, "Replaces action_shift when sampling.", least=1e-3)

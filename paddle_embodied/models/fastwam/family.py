@@ -8,34 +8,27 @@ import numpy as np
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
-from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._wan.family import WanFamily
 from paddle_embodied.models.fastwam import batches
 from paddle_embodied.models.fastwam.batches import Noise, Observations, TrainingBatch
-from paddle_embodied.models.fastwam.config import FastWamConfig
-from paddle_embodied.models.fastwam.layouts import LAYOUTS
-from paddle_embodied.models.fastwam.transforms import ForEncoders, StopAfterEnd, ToggleGrippers
-from paddle_embodied.transforms.vectors import Normalize, PadActions, RelativeActions
+from paddle_embodied.models.fastwam.config import FastWamConfig, FastWamRobot
+from paddle_embodied.models.fastwam.layouts.authors import AuthorsLayout
+from paddle_embodied.models.fastwam.layouts.lerobot import FastWamLayout
+from paddle_embodied.models.fastwam.transforms import ForEncoders, StopAfterEnd
+from paddle_embodied.robots.statistics import Statistics
+from paddle_embodied.transforms.vectors import Normalize, PadActions
 
 
 @register_model("fastwam")
 class FastWam(WanFamily[FastWamConfig]):
     config_class = FastWamConfig
-    layouts = LAYOUTS
-
-    @property
-    def action_width(self) -> int:
-        return max(robot.action_dim for robot in self.robots.values())
-
-    @property
-    def state_width(self) -> int:
-        return max(robot.state_dim for robot in self.robots.values())
+    robot_config_class = FastWamRobot
+    layouts = (FastWamLayout(), AuthorsLayout())
 
     def check(self) -> None:
-        config = self.config
         for name, robot in self.robots.items():
-            require(robot.cameras, f"FastWAM needs a camera, and '{name}' has none.")
+            config = self.configs[name]
             require(
                 config.mosaic != "robotwin" or len(robot.cameras) == 3,
                 f"model.mosaic=robotwin needs 3 cameras, the head's first, and '{name}' has: {brief(robot.cameras)}. "
@@ -47,11 +40,6 @@ class FastWam(WanFamily[FastWamConfig]):
                 f"The joined views of '{name}' are {width} pixels wide. Set model.view_size so that this divides by "
                 f"{config.token_side}.",
             )
-            for key in ("delta_action_dims", "toggle_action_dims"):
-                require(
-                    all(0 <= dim < robot.action_dim for dim in getattr(config, key)),
-                    f"model.{key} must be from 0 to {robot.action_dim - 1}, the action dimensions of '{name}'.",
-                )
 
     def check_new_run(self) -> None:
         require(
@@ -62,7 +50,7 @@ class FastWam(WanFamily[FastWamConfig]):
     def build_policy(self) -> Any:
         from paddle_embodied.models.fastwam.policy import FastWamPolicy
 
-        return FastWamPolicy(self.config, self.action_width, self.state_width)
+        return FastWamPolicy(self.config, self.width("action"), self.width("state"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.fastwam.weights import weight_map
@@ -74,39 +62,31 @@ class FastWam(WanFamily[FastWamConfig]):
         return Window(frames=tuple(frames), actions=tuple(range(self.config.action_horizon)))
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
-        height, width = self.config.view_size
-        shrink = 2 if self.config.mosaic == "robotwin" and camera != next(iter(robot.cameras)) else 1
+        config = self.configs[robot.embodiment]
+        height, width = config.view_size
+        shrink = 2 if config.mosaic == "robotwin" and camera != next(iter(robot.cameras)) else 1
         return height // shrink, width // shrink, "bilinear_antialias"
 
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        config = self.config
-        steps: list[Transform] = []
-        if config.toggle_action_dims:  # the first step is the last one that a prediction passes through
-            steps.append(ToggleGrippers(config.toggle_action_dims))
-        if config.relative_action_dims:
-            steps.append(RelativeActions.of(config.relative_action_dims, robot))
-        return steps
-
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
-        config = self.config
+        config = self.configs[robot.embodiment]
         steps: list[Transform] = [StopAfterEnd(config.delta_action_dims)] if config.delta_action_dims else []
         limit = None if config.scaling == "identity" else config.scaled_limit
         views = {camera: self.resize(robot, camera)[:2] for camera in robot.cameras}
         return [
             *steps,
             Normalize.fit(statistics[robot.embodiment], config.scaling, limit),
-            PadActions(robot.action_dim, self.action_width),
+            PadActions(robot.action_dim, self.width("action")),
             ForEncoders(self.tokenizer, config, views),
         ]
 
     def draw_noise(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> list[Noise]:
         pairs = zip(samples, draws, strict=True)
-        return [batches.draw_noise(sample, draw, self.config, self.action_width) for sample, draw in pairs]
+        return [batches.draw_noise(sample, draw, self.config, self.width("action")) for sample, draw in pairs]
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Observations:
-        return batches.observation_batch(samples, self.draw_noise(samples, draws), self.config, self.state_width)
+        return batches.observation_batch(samples, self.draw_noise(samples, draws), self.config, self.width("state"))
 
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> TrainingBatch:
         real_dims = [self.robots[sample.embodiment].action_dim for sample in samples]
         noises = self.draw_noise(samples, draws)
-        return batches.training_batch(samples, noises, real_dims, self.config, self.state_width)
+        return batches.training_batch(samples, noises, real_dims, self.config, self.width("state"))

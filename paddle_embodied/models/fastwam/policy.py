@@ -53,6 +53,7 @@ class Observed:
 class FastWamPolicy(FlowPolicy):
     def __init__(self, config: FastWamConfig, action_width: int, state_width: int) -> None:
         super().__init__(config.inference_steps, config.action_inference_shift or config.action_shift, config.rtc)
+        self.offers = dataclasses.replace(self.offers, imagination=True)
         self.config, self.state_width = config, state_width
         self.video = WanDiT(config.video)
         self.action = ActionExpert(config.expert, action_width)

@@ -28,23 +28,6 @@ class StopAfterEnd(Transform):
 
 
 @dataclass(frozen=True)
-class ToggleGrippers(Transform):
-    """Turns predicted grippers from 0 closed and 1 open into LIBERO's commands: 1 closes, and -1 opens."""
-
-    dims: tuple[int, ...]
-
-    def invert(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        commands = actions.copy()
-        commands[:, self.dims] = np.sign(0.5 - actions[:, self.dims])
-        return commands
-
-    def to_model_units(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
-        openness = actions.copy()
-        openness[:, self.dims] = (1 - actions[:, self.dims]) / 2
-        return openness
-
-
-@dataclass(frozen=True)
 class ForEncoders(Transform):
     """Joins the views, with black for an absent one, and hands them and the prompt to the frozen encoders."""
 

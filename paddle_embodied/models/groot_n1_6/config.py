@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from paddle_embodied.backbones.sizes import SiglipSize
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting
-from paddle_embodied.models._groot.config import GrootConfig
+from paddle_embodied.models._groot.config import GrootConfig, with_default
 from paddle_embodied.models._groot.embodiments import NEW_TAG, Tags
 
 TAGS = Tags(
@@ -29,6 +29,8 @@ class GrootN16Config(GrootConfig):
     image_markers: tuple[int, int] = setting(
         (151_670, 151_671), "Ids of <img> and </img>, which Eagle adds to Qwen3's."
     )
+    # This dropout passes on to a later run, because the weights have a mask token only while it is on.
+    state_token_dropout: float = with_default("state_token_dropout", 0.0, inherit=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

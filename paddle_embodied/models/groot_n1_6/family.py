@@ -1,6 +1,6 @@
 """What sets GR00T N1.6 apart: Eagle 3's tower, and a prompt with a system turn and the text before the images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ from PIL import Image
 
 from paddle_embodied.backbones.eagle_layout import MERGE, EagleInput
 from paddle_embodied.core.registry import register_model
-from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._groot.family import Groot
 from paddle_embodied.models._groot.processing import IMAGE
@@ -42,15 +41,10 @@ class GrootN16(Groot[GrootN16Config]):
     def tower_input(self, images: Sequence[np.ndarray]) -> EagleInput:
         return EagleInput.of(images, self.config.vision)
 
-    def settings_for_next_run(self, robots: Sequence[Robot]) -> Mapping[str, Any]:
-        """This dropout passes on, unlike the others, because the weights have a mask token only while it is on."""
-        dropout = {"state_token_dropout": self.config.state_token_dropout} if self.config.state_token_dropout else {}
-        return {**super().settings_for_next_run(robots), **dropout}
-
     def build_policy(self) -> Any:
         from paddle_embodied.models.groot_n1_6.policy import build
 
-        return build(self.config, self.state_width, self.action_width)
+        return build(self.config, self.width("state"), self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.groot_n1_6.policy import weight_map

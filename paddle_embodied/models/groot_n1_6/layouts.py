@@ -4,11 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import Export, Fields, cannot_express
+from paddle_embodied.core.layouts import Export, cannot_express
 from paddle_embodied.core.text import FileTokenizer
+from paddle_embodied.layouts.keys import Fields
+from paddle_embodied.models._groot.layouts.network import size_keys
 from paddle_embodied.models._groot.layouts.nvidia import NvidiaLayout
 from paddle_embodied.models._groot.views import minimum_in_effect
 from paddle_embodied.models.groot_n1_6.config import TAGS, GrootN16Config
@@ -26,13 +28,7 @@ class GrootN16Layout(NvidiaLayout):
     model_type = "Gr00tN1d6"
     tags = TAGS
     pretraining_tags = frozenset(("robocasa_panda_omron", "gr1", "behavior_r1_pro"))
-    default_sizes: ClassVar[Mapping[str, int]] = {
-        "select_layer": 16,
-        "num_layers": 32,
-        "action_horizon": 16,
-        "max_state_dim": 29,
-        "max_action_dim": 29,
-    }
+    sizes, head_layers = size_keys(language_layers=16, horizon=16, width=29), 32
     keeps_statistics = True
 
     def read_backbone(self, folder: Folder, config: Fields, model: Mapping[str, Any]) -> tuple[dict[str, Any], str]:

@@ -13,7 +13,7 @@ from paddle_embodied.models._groot.family import Groot
 from paddle_embodied.models._groot.processing import IMAGE, token_grids
 from paddle_embodied.models._groot.views import PrepareViews
 from paddle_embodied.models.groot_n1_7.config import TAGS, GrootN17Config
-from paddle_embodied.models.groot_n1_7.layouts.lerobot import LeRobotLayout
+from paddle_embodied.models.groot_n1_7.layouts.lerobot import GrootLeRobotLayout
 from paddle_embodied.models.groot_n1_7.layouts.nvidia import GrootN17Layout
 from paddle_embodied.models.groot_n1_7.resizing import StretchViews, bicubic
 
@@ -22,7 +22,7 @@ from paddle_embodied.models.groot_n1_7.resizing import StretchViews, bicubic
 class GrootN17(Groot[GrootN17Config]):
     config_class = GrootN17Config
     tags = TAGS
-    layouts = (GrootN17Layout(), LeRobotLayout())
+    layouts = (GrootN17Layout(), GrootLeRobotLayout())
 
     @property
     def token_side(self) -> int:
@@ -53,7 +53,7 @@ class GrootN17(Groot[GrootN17Config]):
     def build_policy(self) -> Any:
         from paddle_embodied.models.groot_n1_7.policy import build
 
-        return build(self.config, self.state_width, self.action_width)
+        return build(self.config, self.width("state"), self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.groot_n1_7.policy import weight_map

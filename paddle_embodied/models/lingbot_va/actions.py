@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from paddle_embodied.core.sample import Sample, Transform
-from paddle_embodied.core.statistics import Summary
-from paddle_embodied.transforms.vectors import Affine
+from paddle_embodied.robots.scaling import Scale
+from paddle_embodied.robots.statistics import Summary
 
 POSE = 7  # a position, then a quaternion (x, y, z, w)
 _CLIP = 1.5
@@ -51,7 +51,7 @@ class ToChannels(Transform):
     No action leads to a clip's first frame, so it gets `leading` actions that are zero in the robot's units.
     """
 
-    scale: Affine
+    scale: Scale
     channels: tuple[int, ...]
     width: int
     leading: int
@@ -59,11 +59,10 @@ class ToChannels(Transform):
     @classmethod
     def fit(cls, summary: Summary, poses: tuple[int, ...], channels: tuple[int, ...], width: int, leading: int) -> Self:
         """The quaternions of `poses` are not scaled."""
-        scale, is_quaternion = Affine.fit(summary, "q99"), np.zeros(len(channels), bool)
+        scale, is_quaternion = summary.scale("q99"), np.zeros(len(channels), bool)
         for start in poses:
             is_quaternion[start + 3 : start + POSE] = True
-        centre, spread = np.where(is_quaternion, 0, scale.centre), np.where(is_quaternion, 1, scale.spread)
-        return cls(Affine(centre, spread, scale.flat & ~is_quaternion), channels, width, leading)
+        return cls(scale.replacing(is_quaternion, Scale.identity(len(channels))), channels, width, leading)
 
     def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
         return sample.with_extras(used=np.isin(np.arange(self.width), self.channels).astype(np.float32))

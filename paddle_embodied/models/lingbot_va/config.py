@@ -1,25 +1,82 @@
 """The `model:` section of LingBot-VA. The defaults are the published size, set up for LIBERO."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_layout import PATCH, WanSize
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize
 from paddle_embodied.core.config import ModelConfig
-from paddle_embodied.core.errors import require
-from paddle_embodied.core.sample import Robot
+from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
+from paddle_embodied.models.lingbot_va.actions import POSE, RelativePoses
+from paddle_embodied.robots.embodiment import RobotConfig
+
+_NO_OFFSETS = (
+    "LingBot-VA reads no state, so its actions cannot be offsets from the present one. "
+    "model.relative_poses makes end-effector poses relative to the start of the episode."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RobotKeys(RobotConfig):
+    camera_layout: Literal["row", "wrists_above"] = setting(
+        "row",
+        "`row`: side by side. `wrists_above`: the second and third cameras at half size, above the first.",
+        robot=True,
+    )
+    mirror_images: bool = setting(False, "Mirror each frame left to right, as for LIBERO.", robot=True)
+    action_channels: tuple[int, ...] | None = setting(
+        None, "The channel of each action dimension. Unset: in order.", robot=True
+    )
+    relative_poses: tuple[int, ...] = setting(
+        (),
+        "Where each pose (position, quaternion) starts that is learnt relative to the first of its clip.",
+        robot=True,
+    )
+
+    def channels(self, robot: Robot) -> tuple[int, ...]:
+        """The model's channel for each of the robot's action dimensions."""
+        return self.action_channels or tuple(range(robot.action_dim))
+
+    def mirrors(self, robot: Robot) -> bool:
+        """Frames that `data.flip=horizontal` has already mirrored are not mirrored back."""
+        return self.mirror_images and robot.conventions.flip != "horizontal"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LingBotVARobot(_RobotKeys):
+    image_size: tuple[int, int] | None = None  # from `model.image_sizes`
+
+    def width(self, robot: Robot, kind: str) -> int:
+        return 1 + max(self.channels(robot))
+
+    def with_relative_actions(self, robot: Robot) -> Self:
+        raise UserError(f"lingbot_va cannot take data.relative_actions. {_NO_OFFSETS}")
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        name, channels = robot.embodiment, self.channels(robot)
+        require(
+            len(set(channels)) == len(channels) == robot.action_dim and min(channels) >= 0,
+            f"model.action_channels must name a different channel for each of the {robot.action_dim} action "
+            f"dimensions of '{name}'.",
+        )
+        columns = [start + offset for start in self.relative_poses for offset in range(POSE)]
+        require(
+            len(set(columns) & set(range(min(robot.action_dim, robot.state_dim)))) == len(columns),
+            f"model.relative_poses needs {POSE} columns of its own at each place, in both the action and the "
+            f"state; '{name}' has {robot.action_dim} and {robot.state_dim}. "
+            "Choose end-effector poses with data.action_keys and data.state_keys.",
+        )
+        return [RelativePoses(self.relative_poses)] if self.relative_poses else []
 
 
 @dataclass(frozen=True)
-class LingBotVAConfig(ModelConfig):
+class LingBotVAConfig(_RobotKeys, ModelConfig):
     """A frame here is a latent frame: the first image of a clip, or four later ones."""
 
-    refused_settings: ClassVar[dict[str, str]] = {
-        "relative_action_dims": "LingBot-VA reads no state, so its actions cannot be offsets from the present one. "
-        "model.relative_poses makes end-effector poses relative to the start of the episode."
-    }
+    refused_settings: ClassVar[dict[str, str]] = {"relative_action_dims": _NO_OFFSETS}
 
     dit: WanSize = setting(WanSize(), "The transformer.")
     vae: WanVaeSize = setting(WanVaeSize(), "The frozen video autoencoder.")
@@ -29,16 +86,10 @@ class LingBotVAConfig(ModelConfig):
     max_text_tokens: int = setting(512, "Prompts are cut to this length, and count as padded to it.", least=2)
     # Cameras and actions
     image_size: tuple[int, int] = setting((128, 128), "Height and width that each camera is resized to.")
-    image_sizes: dict[str, tuple[int, int]] = setting({}, "Another image_size for the embodiments named.")
-    camera_layout: Literal["row", "wrists_above"] = setting(
-        "row", "`row`: side by side. `wrists_above`: the second and third cameras at half size, above the first."
+    image_sizes: dict[str, tuple[int, int]] = setting(
+        {}, "Another image_size for the embodiments named.", robot="image_size"
     )
-    mirror_images: bool = setting(False, "Show the network each frame mirrored left to right, as for LIBERO.")
     action_dim: int = setting(30, "Action channels of the model. 0: the widest robot's.", least=0)
-    action_channels: tuple[int, ...] | None = setting(None, "The channel of each action dimension. Unset: in order.")
-    relative_poses: tuple[int, ...] = setting(
-        (), "Where each pose (position, quaternion) starts that is learnt relative to the first of its clip."
-    )
     actions_per_frame: int = setting(4, "Robot steps to a latent frame: 4, 8, 12, ...", least=TIME_STRIDE)
     # Training
     clip_frames: tuple[int, int] = setting(
@@ -87,10 +138,6 @@ class LingBotVAConfig(ModelConfig):
                 min(height, width) > 0 and height % down == 0 and width % across == 0,
                 f"An image size of {height}x{width} does not fit: heights must divide by {down}, widths by {across}.",
             )
-
-    def mirrors(self, robot: Robot) -> bool:
-        """Frames that `data.flip=horizontal` has already mirrored are not mirrored back."""
-        return self.mirror_images and robot.conventions.flip != "horizontal"
 
     @property
     def image_stride(self) -> int:

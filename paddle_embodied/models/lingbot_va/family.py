@@ -1,73 +1,45 @@
 """LingBot-VA as the trainer and the server see it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from paddle_embodied.backbones.wan_layout import PATCH
-from paddle_embodied.core.errors import require, unknown
+from paddle_embodied.core.errors import require
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
-from paddle_embodied.core.statistics import Statistics
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._wan.family import WanFamily
 from paddle_embodied.models.lingbot_va import clips
-from paddle_embodied.models.lingbot_va.actions import POSE, RelativePoses, ToChannels
-from paddle_embodied.models.lingbot_va.config import LingBotVAConfig
-from paddle_embodied.models.lingbot_va.layouts import LAYOUTS
+from paddle_embodied.models.lingbot_va.actions import ToChannels
+from paddle_embodied.models.lingbot_va.config import LingBotVAConfig, LingBotVARobot
+from paddle_embodied.models.lingbot_va.layouts import AuthorsLayout, LingBotVALayout
 from paddle_embodied.models.lingbot_va.observations import ForEncoders, Observation
+from paddle_embodied.robots.statistics import Statistics
 
 
 @register_model("lingbot_va")
 class LingBotVA(WanFamily[LingBotVAConfig]):
     config_class = LingBotVAConfig
-    layouts = LAYOUTS
+    robot_config_class = LingBotVARobot
+    layouts = (LingBotVALayout(), AuthorsLayout())
+    width_settings: ClassVar[Mapping[str, str]] = {"action": "action_dim"}
     streams = True
     steps_setting = "action_steps"
 
-    @property
-    def action_width(self) -> int:
-        return self.config.action_dim or 1 + max(max(self.channels(robot)) for robot in self.robots.values())
-
-    def channels(self, robot: Robot) -> tuple[int, ...]:
-        """The model's channel for each of the robot's action dimensions."""
-        return self.config.action_channels or tuple(range(robot.action_dim))
-
     def check(self) -> None:
-        config = self.config
-        for name in config.image_sizes.keys() - self.robots.keys():
-            raise unknown("embodiment in model.image_sizes:", name, self.robots)
         for name, robot in self.robots.items():
-            require(robot.cameras, f"LingBot-VA needs a camera, and '{name}' has none.")
             require(
-                config.camera_layout == "row" or len(robot.cameras) == 3,
+                self.configs[name].camera_layout == "row" or len(robot.cameras) == 3,
                 f"model.camera_layout=wrists_above needs 3 cameras, and '{name}' has {len(robot.cameras)}. "
                 "Set data.cameras to the head camera, the left wrist and the right wrist.",
-            )
-            channels = self.channels(robot)
-            require(
-                len(set(channels)) == len(channels) == robot.action_dim and min(channels) >= 0,
-                f"model.action_channels must name a different channel for each of the {robot.action_dim} action "
-                f"dimensions of '{name}'.",
-            )
-            require(
-                max(channels) < self.action_width,
-                f"'{name}' needs {max(channels) + 1} action channels and the model has {self.action_width}. "
-                "Raise model.action_dim, or choose fewer columns with data.action_keys.",
-            )
-            columns = [start + offset for start in config.relative_poses for offset in range(POSE)]
-            require(
-                len(set(columns) & set(range(min(robot.action_dim, robot.state_dim)))) == len(columns),
-                f"model.relative_poses needs {POSE} columns of its own at each place, in both the action and the "
-                f"state; '{name}' has {robot.action_dim} and {robot.state_dim}. "
-                "Choose end-effector poses with data.action_keys and data.state_keys.",
             )
 
     def build_policy(self) -> Any:
         from paddle_embodied.models.lingbot_va.policy import LingBotVAPolicy
 
-        return LingBotVAPolicy(self.config, self.action_width)
+        return LingBotVAPolicy(self.config, self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.lingbot_va.weights import weight_map
@@ -92,16 +64,14 @@ class LingBotVA(WanFamily[LingBotVAConfig]):
         return frames * (pixels / (PATCH * config.vae.stride) ** 2 + config.actions_per_frame)
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
-        height, width = self.config.image_sizes.get(robot.embodiment, self.config.image_size)
-        is_wrist = self.config.camera_layout == "wrists_above" and camera != next(iter(robot.cameras))
+        own: Any = self.embodiments[robot.embodiment].config
+        height, width = own.image_size or self.config.image_size
+        is_wrist = own.camera_layout == "wrists_above" and camera != next(iter(robot.cameras))
         return (height // 2, width // 2, "bilinear") if is_wrist else (height, width, "bilinear")
 
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        return [RelativePoses(self.config.relative_poses)] if self.config.relative_poses else []
-
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
-        config, summary = self.config, statistics[robot.embodiment]["action"]
-        channels, width = self.channels(robot), self.action_width
+        config, summary = self.configs[robot.embodiment], statistics[robot.embodiment]["action"]
+        channels, width = config.channels(robot), self.width("action")
         sizes = {camera: self.resize(robot, camera)[:2] for camera in robot.cameras}
         return [
             ToChannels.fit(summary, config.relative_poses, channels, width, config.actions_per_frame),

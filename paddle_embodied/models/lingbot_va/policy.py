@@ -13,6 +13,7 @@ from paddle_embodied.backbones.wan_dit import LORA_TARGETS
 from paddle_embodied.backbones.wan_vae import Stream
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import ParallelPlan
+from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Sample, seeded
 from paddle_embodied.models.lingbot_va.clips import TrainingBatch
 from paddle_embodied.models.lingbot_va.config import LingBotVAConfig
@@ -41,6 +42,7 @@ class Memory:
 class LingBotVAPolicy(nn.Layer):
     """Not a `FlowPolicy`: a call samples video and then actions, and carries a cache from one chunk to the next."""
 
+    offers = Offers(imagination=True)
     plan = ParallelPlan(
         units=("dit.blocks.*",),
         recompute=("dit.blocks.*",),

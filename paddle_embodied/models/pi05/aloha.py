@@ -8,7 +8,7 @@ import numpy as np
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Sample, Transform
 
-WIDTH = 14  # each arm has six joints and a gripper
+ALOHA_WIDTH = 14  # each arm has six joints and a gripper
 # The shoulder and the elbow turn the other way in the model.
 # Float64, as in openpi: a closed gripper rests on its 1% quantile, where rounding would change its bin in the prompt.
 _SIGNS = np.array([1, -1, -1, 1, 1, 1, 1] * 2, np.float64)
@@ -32,9 +32,9 @@ class AdaptAloha(Transform):
     @classmethod
     def of(cls, robot: Robot) -> Self:
         require(
-            robot.state_dim == robot.action_dim == WIDTH,
-            f"model.adapt_to_pi is for an ALOHA, with {WIDTH} state and action dimensions. '{robot.embodiment}' has "
-            f"{robot.state_dim} and {robot.action_dim}. Set model.adapt_to_pi=false.",
+            robot.state_dim == robot.action_dim == ALOHA_WIDTH,
+            f"model.adapt_to_pi is for an ALOHA, with {ALOHA_WIDTH} state and action dimensions. "
+            f"'{robot.embodiment}' has {robot.state_dim} and {robot.action_dim}. Set model.adapt_to_pi=false.",
         )
         return cls()
 

@@ -8,9 +8,12 @@ from paddle_embodied.backbones.sizes import GemmaSize, SiglipSize
 from paddle_embodied.core.chunking import TrainedChunking
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
 from paddle_embodied.models._text.config import TextSettings
-from paddle_embodied.transforms.vectors import Scaling
+from paddle_embodied.models.pi05.aloha import AdaptAloha
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.transforms.relative import RelativeJoints
 
 TOKENIZER = "google/paligemma-3b-pt-224"  # the one that the published weights need
 
@@ -39,8 +42,18 @@ class SubtaskSettings:
     max_tokens: int = setting(128, "A subtask is cut to this many tokens when serving.", least=1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pi05Robot(RelativeJoints):
+    adapt_to_pi: bool = setting(
+        False, "Convert an ALOHA's joint signs and grippers to the base model's, as openpi does.", robot=True
+    )
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        return [*([AdaptAloha.of(robot)] if self.adapt_to_pi else []), *super().transforms(robot)]
+
+
 @dataclass(frozen=True)
-class Pi05Config(ModelConfig):
+class Pi05Config(Pi05Robot, ModelConfig):
     vision: SiglipSize = setting(SiglipSize(), "The vision tower.")
     language: GemmaSize = setting(GemmaSize(), "The language model.")
     expert_width: int = setting(
@@ -71,10 +84,6 @@ class Pi05Config(ModelConfig):
         -1.0, "The value around a frame that is not square, where black is -1. LeRobot used -3 up to 0.4.4."
     )
     scaling: Scaling = setting("q99", "How states and actions are scaled.")
-    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the state.")
-    adapt_to_pi: bool = setting(
-        False, "Convert an ALOHA's joint signs and grippers to those that the base model learnt, as openpi does."
-    )
     freeze_vision_encoder: bool = setting(False, "Freeze the vision tower.", inherit=False)
     train_expert_only: bool = setting(
         False, "Freeze the vision tower, its projector and the language model.", inherit=False

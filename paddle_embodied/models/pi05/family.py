@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from paddle_embodied.core import advantage
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import TrainingBatch
 from paddle_embodied.core.registry import register_model
-from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
-from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
 from paddle_embodied.core.text import CANNOT_WRITE
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._text.family import TextFamily, acts
-from paddle_embodied.models.pi05.aloha import AdaptAloha
-from paddle_embodied.models.pi05.config import FastSettings, Pi05Config, SubtaskSettings
-from paddle_embodied.models.pi05.layouts import LAYOUTS
+from paddle_embodied.models.pi05.config import FastSettings, Pi05Config, Pi05Robot, SubtaskSettings
+from paddle_embodied.models.pi05.layouts.lerobot import Pi05Layout
+from paddle_embodied.models.pi05.layouts.openpi import OpenpiLayout
 from paddle_embodied.models.pi05.processing import (
     Pi05Observations,
     Pi05Targets,
@@ -29,23 +28,23 @@ from paddle_embodied.models.pi05.processing import (
 )
 from paddle_embodied.models.pi05.prompts import Tokenize
 from paddle_embodied.packing.conversations import Turn
+from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.fast import FastTokenizer
 from paddle_embodied.transforms.images import fit_inside
-from paddle_embodied.transforms.vectors import Normalize, PadActions, RelativeActions
+from paddle_embodied.transforms.vectors import Normalize, PadActions
 
 
 @register_model("pi05")
 class Pi05(TextFamily[Pi05Config]):
     config_class = Pi05Config
-    layouts = LAYOUTS
+    robot_config_class = Pi05Robot
+    layouts = (Pi05Layout(), OpenpiLayout())
+    needs_camera = True
+    width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
 
     @property
     def vocab_size(self) -> int:
         return self.config.vocab_size
-
-    @property
-    def action_width(self) -> int:
-        return self.config.max_action_dim or max(robot.action_dim for robot in self.robots.values())
 
     @property
     def image_side(self) -> int:
@@ -96,49 +95,29 @@ class Pi05(TextFamily[Pi05Config]):
         if self.config.fast.tokenizer:
             self.fast_tokenizer  # noqa: B018  (so that a fault in its files shows before the weights are read)
 
-    def check(self) -> None:
-        for name, robot in self.robots.items():
-            require(robot.cameras, f"π0.5 needs a camera, and '{name}' has none.")
-            require(
-                robot.action_dim <= self.action_width,
-                f"'{name}' has {robot.action_dim} action dimensions and the model {self.action_width}. "
-                "Raise model.max_action_dim, or choose fewer columns with data.action_keys.",
-            )
-
     def build_policy(self) -> Any:
         from paddle_embodied.models.pi05.policy import Pi05Policy
 
-        return Pi05Policy(self.config, self.action_width)
+        return Pi05Policy(self.config, self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.pi05.weights import weight_map
 
         return weight_map(policy, self.config)
 
-    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
-        return Window(actions=tuple(range(self.config.action_horizon)))
-
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
         side = self.config.vision.image_size
         return *fit_inside(robot.cameras[camera], side, side), self.config.resize_method
 
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        steps: list[Transform] = []
-        if self.config.adapt_to_pi:
-            steps.append(AdaptAloha.of(robot))
-        if self.config.relative_action_dims:
-            steps.append(RelativeActions.of(self.config.relative_action_dims, robot))
-        return steps
-
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         return [
             Normalize.fit(statistics[robot.embodiment], self.config.scaling),
-            PadActions(robot.action_dim, self.action_width),
+            PadActions(robot.action_dim, self.width("action")),
             Tokenize(self.tokenizer, self.config),
         ]
 
     def _noise(self, rngs: Sequence[np.random.Generator]) -> np.ndarray:
-        shape = (self.config.action_horizon, self.action_width)
+        shape = (self.config.action_horizon, self.width("action"))
         return np.array([rng.standard_normal(shape, np.float32) for rng in rngs], np.float32).reshape(-1, *shape)
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Pi05Observations:

@@ -10,14 +10,15 @@ from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting
 from paddle_embodied.models._text.config import TextSettings
-from paddle_embodied.transforms.vectors import Scaling
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.transforms.relative import RelativeJoints
 
 LAYERS = 16  # of the language model, that the authors keep
 ROPE_BASE = 10_000.0  # whatever SmolVLM2's own config says
 
 
 @dataclass(frozen=True)
-class SmolVlaConfig(ModelConfig):
+class SmolVlaConfig(RelativeJoints, ModelConfig):
     vision: SiglipSize = setting(TOWER, "The vision tower. Its image_size is that of its table of positions.")
     pixel_shuffle: int = setting(4, "Side of the square of patches that becomes one token.", least=1)
     image_size: int = setting(512, "Frames are fitted into a square of this side.", least=1)
@@ -34,7 +35,6 @@ class SmolVlaConfig(ModelConfig):
     inference_steps: int = setting(10, "Euler steps when sampling.", least=1)
     rtc: Chunking = setting(Chunking(), "Real-time chunking.")
     scaling: Scaling = setting("mean_std", "How states and actions are scaled.")
-    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the state.")
     text: TextSettings = setting(TextSettings(), "Learning conversations.")
     freeze_vision_encoder: bool = setting(True, "Freeze the vision tower, but not its connector.", inherit=False)
     train_expert_only: bool = setting(True, "Freeze all of SmolVLM2.", inherit=False)

@@ -5,27 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.core.errors import require
-from paddle_embodied.core.family import TrainingBatch
+from paddle_embodied.core.family import PADDED_WIDTHS, TrainingBatch
 from paddle_embodied.core.registry import register_model
-from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
-from paddle_embodied.core.statistics import Statistics
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._text.family import TextFamily, acts
 from paddle_embodied.models._text.transcripts import answer_targets
-from paddle_embodied.models.smolvla.backbones import backbone_settings
 from paddle_embodied.models.smolvla.config import LAYERS, SmolVlaConfig
-from paddle_embodied.models.smolvla.layouts import LeRobotLayout
+from paddle_embodied.models.smolvla.layouts import SmolVlaLayout, backbone_settings
 from paddle_embodied.models.smolvla.processing import Observations, Targets, Tokenize, observations_of, prefix_starts
 from paddle_embodied.nn.positions import time_features
+from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.images import fit_inside
-from paddle_embodied.transforms.vectors import Normalize, PadActions, RelativeActions
+from paddle_embodied.transforms.relative import RelativeJoints
+from paddle_embodied.transforms.vectors import Normalize, PadActions
 
 
 @register_model("smolvla")
 class SmolVla(TextFamily[SmolVlaConfig]):
     config_class = SmolVlaConfig
-    layouts = (LeRobotLayout(),)
+    robot_config_class = RelativeJoints
+    layouts = (SmolVlaLayout(),)
+    needs_camera = True
+    width_settings = PADDED_WIDTHS
 
     @property
     def vocab_size(self) -> int:
@@ -38,17 +40,6 @@ class SmolVla(TextFamily[SmolVlaConfig]):
     @property
     def image_tokens(self) -> int:
         return self.config.image_tokens
-
-    def check(self) -> None:
-        for name, robot in self.robots.items():
-            require(robot.cameras, f"SmolVLA needs a camera, and '{name}' has none.")
-            for kind in ("state", "action"):
-                own, most = getattr(robot, f"{kind}_dim"), getattr(self.config, f"max_{kind}_dim")
-                require(
-                    own <= most,
-                    f"'{name}' has {own} {kind} dimensions and the model {most}. "
-                    f"Raise model.max_{kind}_dim, or choose fewer columns with data.{kind}_keys.",
-                )
 
     def build_policy(self) -> Any:
         from paddle_embodied.models.smolvla.policy import SmolVlaPolicy
@@ -72,15 +63,8 @@ class SmolVla(TextFamily[SmolVlaConfig]):
 
         return backbone_map(policy)
 
-    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
-        return Window(actions=tuple(range(self.config.action_horizon)))
-
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
         return *fit_inside(robot.cameras[camera], self.image_side, self.image_side), "bilinear"
-
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        dims = self.config.relative_action_dims
-        return [RelativeActions.of(dims, robot)] if dims else []
 
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         return [

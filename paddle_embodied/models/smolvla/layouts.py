@@ -1,131 +1,128 @@
-"""LeRobot's SmolVLA folder."""
+"""LeRobot's SmolVLA folder. It only names the SmolVLM2 that it is built on, and takes all its sizes from there."""
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddle_embodied.core.conventions import Conventions
-from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import Export, Fields, Published, Request, WritableLayout, cannot_express
-from paddle_embodied.models._lerobot import normalizer, relative_actions, steps, writing
-from paddle_embodied.models._lerobot.chunking import read_chunking
-from paddle_embodied.models._lerobot.reading import SavedPolicy, is_lerobot_folder
-from paddle_embodied.models._lerobot.steps import Step, take_typed
-from paddle_embodied.models.smolvla import backbones
-from paddle_embodied.models.smolvla.config import LAYERS, SmolVlaConfig
+from paddle_embodied.backbones.smolvlm_layout import LANGUAGE_256M, LANGUAGE_500M, TOWER
+from paddle_embodied.core.files import write_json
+from paddle_embodied.core.hub import open_folder
+from paddle_embodied.core.text import Tokenizer
+from paddle_embodied.layouts.keys import COUNT, SQUARE, Conversion, Fields, Fixed, Key, section, write_keys
+from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
+from paddle_embodied.layouts.lerobot.reading import SavedPolicy
+from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE
+from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
+from paddle_embodied.layouts.smolvlm import SIGLIP, read_smolvlm
+from paddle_embodied.layouts.transformers import LLAMA
+from paddle_embodied.models.smolvla.config import LAYERS, ROPE_BASE, SmolVlaConfig
 
-_BACKBONE = "tokenizer"  # the sub-folder with the tokenizer, and with SmolVLM2's sizes
-_NEW_LINE_STEP = "smolvla_new_line_processor"
-_TRAINING_KEYS = (
-    *("freeze_vision_encoder", "train_expert_only", "train_state_proj", "load_vlm_weights"),
-    *("optimizer_lr", "optimizer_betas", "optimizer_eps", "optimizer_weight_decay", "optimizer_grad_clip_norm"),
-    *("optimizer_fused", "scheduler_warmup_steps", "scheduler_decay_steps", "scheduler_decay_lr"),
-    *("compile_model", "compile_mode"),
-)
+DEFAULT_BACKBONE = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+_PUBLISHED = {DEFAULT_BACKBONE: LANGUAGE_500M, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": LANGUAGE_256M}
+_OWN_BACKBONE = "tokenizer"  # the sub-folder with the tokenizer, and with SmolVLM2's sizes
+_NEW_LINE = "smolvla_new_line_processor"
+_IMAGE_TOKENS = {  # LeRobot asks the processor for these, though it does not use them
+    "image_token": "<image>",
+    "fake_image_token": "<fake_token_around_image>",
+    "global_image_token": "<global-img>",
+}
+_NOT_NEGATIVE = Conversion(lambda count: max(0, count), demand="a whole number")
 
 
-class LeRobotLayout(WritableLayout):
-    name = writing.LAYOUT
+class SmolVlaLayout(LeRobotLayout):
+    policy_type = "smolvla"
+    before = (RENAME, TO_BATCH, _NEW_LINE, TOKENIZE, TO_DEVICE, RELATIVE, NORMALIZE)
+    table = (
+        Key("chunk_size", "action_horizon", 50, COUNT),
+        Key("n_action_steps", "replan_steps", None),
+        Key("num_steps", "inference_steps", 10),
+        Key("max_state_dim", "max_state_dim", 32),
+        Key("max_action_dim", "max_action_dim", 32),
+        Key("resize_imgs_with_padding", "image_size", [512, 512], SQUARE),
+        Key("tokenizer_max_length", "max_text_tokens", 48),
+        Key("num_vlm_layers", "language.layers", LAYERS, _NOT_NEGATIVE),
+        Key("self_attn_every_n_layers", "self_attention_every", 2, _NOT_NEGATIVE),
+        Key("expert_width_multiplier", "expert_width_multiplier", 0.75),
+        Fixed("adapt_to_pi_aloha", False),
+        Fixed("use_delta_joint_actions_aloha", False),
+        Fixed("add_image_special_tokens", False),
+        Fixed("use_cache", True),
+        Fixed("min_period", 4e-3),
+        Fixed("max_period", 4.0),
+        "empty_cameras prefix_length pad_language_to",  # all that they add is masked
+        "freeze_vision_encoder train_expert_only train_state_proj load_vlm_weights",
+    )
 
-    def recognises(self, folder: Folder) -> bool:
-        return is_lerobot_folder(folder, "smolvla")
+    def complete(self, saved: SavedPolicy) -> None:
+        backbone = saved.config.take_as("vlm_model_name", str, DEFAULT_BACKBONE)
+        if saved.folder.has(f"{_OWN_BACKBONE}/config.json"):  # its stored path is wrong once the folder has moved
+            backbone = saved.folder.location(_OWN_BACKBONE)
+        saved.model |= read_backbone(backbone, saved.model["language"]["layers"])
+        saved.config.expect("num_expert_layers", -1, 0, saved.model["language"]["layers"])
+        if "cross" not in saved.config.take_as("attention_mode", str, "cross_attn"):
+            saved.model["self_attention_every"] = 1
+        saved.required(_NEW_LINE)
+        saved.read_masked_prompt(backbone)
+        saved.read_scaling()
+        saved.read_relative_actions()
+        saved.read_chunking()
+        saved.drop_unseen_cameras()
 
-    def read(self, folder: Folder, request: Request) -> Published:
-        saved = SavedPolicy(folder, request)
-        config, before = saved.config, saved.preprocessor
-        _check_computation(config)
-        before.take_required(_NEW_LINE_STEP)
-        tokenizing = before.take_required("tokenizer_processor")
-        offsets, forward = relative_actions.take(before), before.take("normalizer_processor")
-        scaling, summaries = saved.scaling(forward, saved.postprocessor.take("unnormalizer_processor"))
-        saved.drop_unseen_cameras(forward)
-        backbone = take_typed(config, "vlm_model_name", str, backbones.DEFAULT)
-        if folder.has(f"{_BACKBONE}/config.json"):  # its stored path is wrong once the folder has moved
-            backbone = folder.location(_BACKBONE)
-        horizon = config.take_count("chunk_size", 50)
-        model = _read_network(config, backbone) | {
-            "action_horizon": horizon,
-            "inference_steps": config.take("num_steps", 10),
-            "scaling": scaling,
-            "relative_action_dims": relative_actions.dimensions(saved, offsets),
-            "max_text_tokens": steps.token_limit(tokenizing, config.take("tokenizer_max_length", 48)),
-            "rtc": read_chunking(config),
-        }
-        replanning = Conventions(replan_steps=config.take_count("n_action_steps", horizon))
-        tokenizer = saved.tokenizer_location(tokenizing) or backbone
-        return saved.finish(model, summaries, tokenizer, request.robot.conventions.over(replanning))
-
-    def write(self, export: Export, folder: Path) -> None:
-        model, robot = export.model, export.only_robot(self.name)
-        config: SmolVlaConfig = model.config
-        # An absent camera takes no positions, so a dropped one needs no place.
-        robot = dataclasses.replace(robot, cameras=robot.active_cameras, dropped_cameras=())
-        if not robot.state_dim:
-            raise cannot_express(self.name, "a robot without a state")
-        backbones.write_backbone(folder / _BACKBONE, config, model.tokenizer)
-        backbone = backbones.published_name(config)
+    def write_extras(self, new: NewPolicy) -> None:
+        new.refuse({"a robot without a state": not new.has_state})
+        _write_backbone(new.folder / _OWN_BACKBONE, new.config, new.family.tokenizer)
+        backbone = published_name(new.config)
         if backbone is None:
-            backbone = str(export.destination / _BACKBONE)
+            backbone = str(new.export.destination / _OWN_BACKBONE)
             logging.getLogger(__name__).warning(
                 f"This backbone has no published size, so LeRobot reads it from {backbone}. If you move the export, "
                 "change `vlm_model_name` in its config.json."
             )
-        summaries = export.statistics[robot.embodiment]
-        forward, backward = normalizer.normalizer_steps(writing.features(robot), summaries, config.scaling)
-        padding = {"padding_side": "right", "padding": "longest", "truncation": True}
-        settings = {"max_length": config.max_text_tokens, "task_key": "task", **padding}
-        tokenize = Step("tokenizer_processor", settings, artifacts={"tokenizer_name": _BACKBONE})
-        before, after = [steps.RENAME_NOTHING, steps.TO_BATCH, Step(_NEW_LINE_STEP), tokenize, steps.TO_CPU], [backward]
-        if config.relative_action_dims:
-            offsets, absolutes = relative_actions.written_steps(config.relative_action_dims, robot)
-            before, after = [*before, offsets], [*after, absolutes]
-        steps.write_pipeline(folder, steps.PREPROCESSOR, [*before, forward])
-        steps.write_pipeline(folder, steps.POSTPROCESSOR, [*after, steps.TO_CPU])
-        replan_steps = min(robot.conventions.replan_steps or config.action_horizon, config.action_horizon)
-        own = {"vlm_model_name": backbone, "n_action_steps": replan_steps}
-        writing.write_config(folder, "smolvla", robot, _written_settings(config) | own)
-        export.save_tensors(folder / "model.safetensors", export.tensors)
+        # With `load_vlm_weights`, LeRobot would download them, and then keep ours in bfloat16.
+        new.keys |= {"vlm_model_name": backbone, "load_vlm_weights": False}
+        new.write_prompt(new.config.max_text_tokens, "longest")
+        new.write_scaling(new.config.scaling)
+        new.write_relative_actions(has_keys=False)
+        new.write_chunking()
 
 
-def _check_computation(config: Fields) -> None:
-    """Takes the keys that have only one value here, or that change nothing."""
-    for key in ("adapt_to_pi_aloha", "use_delta_joint_actions_aloha", "add_image_special_tokens"):
-        config.expect(key, False)
-    config.expect("use_cache", True)
-    config.expect("min_period", 4e-3)
-    config.expect("max_period", 4.0)
-    config.ignore("empty_cameras", "prefix_length", "pad_language_to")  # all that they add is masked
-    config.ignore(*_TRAINING_KEYS)
+def backbone_settings(sizes: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """Our `model:` keys, from those of a `vlm`. 0 layers or fewer means all."""
+    language = dict(sizes["language"], rope_base=ROPE_BASE)
+    if layers > 0:
+        language["layers"] = min(layers, language["layers"])
+    return {key: sizes[key] for key in ("vision", "pixel_shuffle", "vocab_size")} | {"language": language}
 
 
-def _read_network(config: Fields, backbone: str) -> dict[str, Any]:
-    sizes = backbones.read_backbone(backbone, take_typed(config, "num_vlm_layers", int, LAYERS))
-    config.expect("num_expert_layers", -1, 0, sizes["language"]["layers"])
-    square = config.take("resize_imgs_with_padding", [512, 512])
-    if not isinstance(square, list) or len(square) != 2 or square[0] != square[1]:
-        raise config.refusal("resize_imgs_with_padding", square, "it must be a square")
-    every = max(0, take_typed(config, "self_attn_every_n_layers", int, 2))
-    return sizes | {
-        "image_size": square[0],
-        "expert_width_multiplier": config.take("expert_width_multiplier", 0.75),
-        "self_attention_every": every if "cross" in take_typed(config, "attention_mode", str, "cross_attn") else 1,
-        "max_state_dim": config.take("max_state_dim", 32),
-        "max_action_dim": config.take("max_action_dim", 32),
-    }
+def read_backbone(source: str, layers: int) -> dict[str, Any]:
+    """The two published ones need no download."""
+    if source in _PUBLISHED:
+        language, vision = dataclasses.asdict(_PUBLISHED[source]), dataclasses.asdict(TOWER)
+        sizes = {"language": language, "vision": vision, "pixel_shuffle": 4, "vocab_size": SmolVlaConfig.vocab_size}
+        return backbone_settings(sizes, layers)
+    folder, _ = open_folder(source, "SmolVLM2 model named by `vlm_model_name`")
+    config = Fields.of(folder, "config.json")
+    return backbone_settings(read_smolvlm(config, section(config, "text_config")), layers)
 
 
-def _written_settings(config: SmolVlaConfig) -> dict[str, Any]:
-    return {
-        "chunk_size": config.action_horizon,
-        "num_steps": config.inference_steps,
-        "max_state_dim": config.max_state_dim,
-        "max_action_dim": config.max_action_dim,
-        "resize_imgs_with_padding": [config.image_size] * 2,
-        "tokenizer_max_length": config.max_text_tokens,
-        "num_vlm_layers": config.language.layers,
-        "self_attn_every_n_layers": config.self_attention_every,
-        "expert_width_multiplier": config.expert_width_multiplier,
-        "load_vlm_weights": False,  # with it on, LeRobot would download them, and then keep ours in bfloat16
-        "normalization_mapping": normalizer.normalization_mapping(config.scaling),
-    }
+def published_name(config: SmolVlaConfig) -> str | None:
+    """Of the backbone that has this config's sizes, if there is one."""
+    for name in _PUBLISHED:
+        sizes = read_backbone(name, config.language.layers)
+        if all(dataclasses.asdict(config)[key] == value for key, value in sizes.items()):
+            return name
+    return None
+
+
+def _write_backbone(folder: Path, config: SmolVlaConfig, tokenizer: Tokenizer) -> None:
+    """What transformers' `AutoConfig`, `AutoProcessor` and `AutoTokenizer` need, without weights."""
+    more = {"processor_class": "SmolVLMProcessor", "extra_special_tokens": _IMAGE_TOKENS}
+    write_tokenizer(folder, tokenizer, more, pad_token=0)  # padding is masked, so any token will do
+    write_json(folder / "preprocessor_config.json", {"image_processor_type": "SmolVLMImageProcessor"})
+    write_json(folder / "processor_config.json", {"processor_class": "SmolVLMProcessor"})
+    text = write_keys(config.language, LLAMA) | {"model_type": "llama", "vocab_size": config.vocab_size}
+    values = {"model_type": "smolvlm", "scale_factor": config.pixel_shuffle, "tie_word_embeddings": False}
+    sections = {"text_config": text | {"pad_token_id": 0}, "vision_config": write_keys(config.vision, SIGLIP)}
+    write_json(folder / "config.json", values | {"pad_token_id": 0} | sections)

@@ -1,7 +1,7 @@
 """The tensors' names in LeRobot's SmolVLA, and in the SmolVLM2 that it starts from."""
 
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.models._smolvlm import VISION_RENAMES
+from paddle_embodied.layouts.smolvlm import VISION_RENAMES
 from paddle_embodied.models.smolvla.config import SmolVlaConfig
 from paddle_embodied.models.smolvla.policy import SmolVlaPolicy
 from paddle_embodied.nn.naming import upstream_names

@@ -74,12 +74,6 @@ class Vlm(Model[VlmConfig], ConversationProcessor):
             raise UserError(f"{self.tokenizer.where} cannot be trained with: {fault}.") from None
         return open_sources(config, self.tokenizer)
 
-    @classmethod
-    def own_sources(cls, config: RunConfig) -> Sources:
-        """The same as `open_sources`, for a caller that has no model yet."""
-        assert isinstance(config.model, VlmConfig)
-        return cls(config.model, []).open_sources(config)
-
     def build_policy(self) -> Any:
         from paddle_embodied.models.vlm.policy import VlmPolicy
 

@@ -8,29 +8,17 @@ from typing import Any
 
 from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import Export, Fields, Published, Request, WritableLayout, cannot_express
-from paddle_embodied.models._smolvlm import SIGLIP, read_smolvlm
-from paddle_embodied.models._transformers import LLAMA, finish_config, read_decoder, section, take_all, their_keys
+from paddle_embodied.core.layouts import Export, Origin, Published, Request, WritableLayout, cannot_express
+from paddle_embodied.layouts.keys import Fields, read_keys, says, section, write_keys
+from paddle_embodied.layouts.smolvlm import SIGLIP, read_smolvlm
+from paddle_embodied.layouts.transformers import LLAMA, QWEN3_VISION, finish_config, read_decoder
 from paddle_embodied.models.vlm.config import VlmConfig
 from paddle_embodied.packing.image_rules import TileRule
 from paddle_embodied.packing.processor import ChatProcessor
 
 _CONFIG = "config.json"
-_QWEN3 = LLAMA | {
-    "key_heads": ("num_key_value_heads", 32),
-    "head_size": ("head_dim", 128),
-    "mlp": ("intermediate_size", 22016),
-}
-_QWEN3_VISION = {
-    "layers": ("depth", 27),
-    "width": ("hidden_size", 1152),
-    "heads": ("num_heads", 16),
-    "mlp": ("intermediate_size", 4304),
-    "patch": ("patch_size", 16),
-    "temporal_patch": ("temporal_patch_size", 2),
-    "merge": ("spatial_merge_size", 2),
-    "deepstack": ("deepstack_visual_indexes", [8, 16, 24]),
-}
+_QWEN3_DEFAULTS = {"key_heads": 32, "head_size": 128, "mlp": 22016}
+_QWEN3 = [key._replace(default=_QWEN3_DEFAULTS.get(key.ours, key.default)) for key in LLAMA]
 _CLASSES = {  # the model, the processor and the image processor
     "smolvlm": ("SmolVLMForConditionalGeneration", "SmolVLMProcessor", "SmolVLMImageProcessor"),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", "Qwen3VLProcessor", "Qwen2VLImageProcessor"),
@@ -46,11 +34,10 @@ class TransformersLayout(WritableLayout):
     name = "transformers"
 
     def recognises(self, folder: Folder) -> bool:
-        config = folder.read_json(_CONFIG) if folder.has(_CONFIG) else None
-        return isinstance(config, dict) and config.get("model_type") in tuple(_CLASSES)
+        return says(folder, "model_type") in tuple(_CLASSES)
 
-    def read(self, folder: Folder, request: Request) -> Published:
-        config = Fields(folder.read_json(_CONFIG), folder.location(_CONFIG))
+    def read(self, folder: Folder, request: Request) -> Origin:
+        config = Fields.of(folder, _CONFIG)
         architecture, text = config.take("model_type"), section(config, "text_config")
         # The settings of the other architecture go back to their defaults, which is all that the config allows.
         defaults = dataclasses.asdict(VlmConfig())
@@ -95,7 +82,7 @@ def _read_qwen3_vl(config: Fields, text: Fields) -> dict[str, Any]:
     positions = vision.take("num_position_embeddings", 2304)
     if not isinstance(positions, int) or math.isqrt(abs(positions)) ** 2 != positions:
         raise vision.refusal("num_position_embeddings", positions, "it must be a square number")
-    size = take_all(vision, _QWEN3_VISION) | {"position_side": math.isqrt(positions)}
+    size = read_keys(vision, QWEN3_VISION) | {"position_side": math.isqrt(positions)}
     finish_config(vision)
     return {"qwen_vision": size, "language": language, "vocab_size": text.take("vocab_size", 151_936)}
 
@@ -104,7 +91,7 @@ def _model_config(config: VlmConfig, processor: ChatProcessor) -> dict[str, Any]
     """With the rotary settings under their older keys, which releases 4 and 5 of transformers both read."""
     language, tied = config.language, {"tie_word_embeddings": config.tie_embeddings}
     text: dict[str, Any] = (
-        their_keys(language, LLAMA) | tied | {"vocab_size": config.vocab_size, "rope_theta": language.rope_base}
+        write_keys(language, LLAMA) | tied | {"vocab_size": config.vocab_size, "rope_theta": language.rope_base}
     )
     # These change nothing here, but other programs use them, so they are passed on from the model that we started from.
     first_text = json.loads(processor.files.get(_CONFIG, "{}")).get("text_config") or {}
@@ -118,11 +105,11 @@ def _model_config(config: VlmConfig, processor: ChatProcessor) -> dict[str, Any]
     }
     if config.architecture == "smolvlm":
         values["text_config"] = text | {"model_type": "llama"}
-        values["vision_config"] = their_keys(config.vision, SIGLIP)
+        values["vision_config"] = write_keys(config.vision, SIGLIP)
         return values | {"scale_factor": config.pixel_shuffle}
     rope = {"rope_type": "default", "mrope_section": language.rope_sections, "mrope_interleaved": True}
     values["text_config"] = text | {"rope_scaling": rope}
-    values["vision_config"] = their_keys(config.qwen_vision, _QWEN3_VISION) | {
+    values["vision_config"] = write_keys(config.qwen_vision, QWEN3_VISION) | {
         "out_hidden_size": language.width,
         "num_position_embeddings": config.qwen_vision.position_side**2,
     }

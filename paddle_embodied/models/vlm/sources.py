@@ -10,9 +10,10 @@ from paddle_embodied.core.config import DummyConfig, RunConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Draw, Sample, SampleSource, seeded
 from paddle_embodied.models.vlm.config import VlmDataConfig
-from paddle_embodied.packing.conversations import PLACEHOLDER, Conversation, Turn
+from paddle_embodied.packing.conversations import Conversation, Turn
 from paddle_embodied.packing.counting import Counter, default_cache
 from paddle_embodied.packing.processor import ChatProcessor
+from paddle_embodied.packing.row_layouts import PLACEHOLDER
 from paddle_embodied.packing.rows import FileRows, Row, hold_out_rows, open_rows
 
 _COLOURS = ("red", "green", "blue", "yellow", "black", "white")

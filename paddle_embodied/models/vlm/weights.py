@@ -2,12 +2,12 @@
 
 from paddle_embodied.backbones.qwen3_vl import VISION_RENAMES
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.models import _smolvlm
+from paddle_embodied.layouts import smolvlm
 from paddle_embodied.models.vlm.policy import VlmPolicy
 from paddle_embodied.nn.naming import Renames, upstream_names
 
 _LAYOUTS: dict[str, Renames] = {
-    "smolvlm": [*_smolvlm.VISION_RENAMES, (r"^language", "model.text_model")],
+    "smolvlm": [*smolvlm.VISION_RENAMES, (r"^language", "model.text_model")],
     "qwen3_vl": [*VISION_RENAMES, (r"^visual", "model.visual"), (r"^language", "model.language_model")],
 }
 

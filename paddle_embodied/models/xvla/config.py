@@ -7,7 +7,33 @@ from paddle_embodied.backbones.florence_sizes import BartSize, DavitSize
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting
-from paddle_embodied.transforms.vectors import Scaling
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.transforms.relative import RelativeJoints
+
+# The domains by `robot_type`, in the authors' checkpoints.
+DOMAINS = {
+    "Bridge": 0,
+    "RT1": 1,
+    "Calvin": 2,
+    "libero": 3,
+    "widowx-air": 4,
+    "AIR-AGILEX-HQ": 5,
+    "robotwin2_abs_ee": 6,
+    "robotwin2_clean": 6,
+    "robocasa-human": 7,
+    "VLABench": 8,
+    "AGIBOT-challenge": 9,
+    "AIR-AGILEX": 10,
+    "robomind-franka": 11,
+    "robomind-ur": 12,
+    "Droid-Left": 13,
+    "Droid-Right": 14,
+    "AGIBOT": 15,
+    "robomind-agilex": 16,
+    "robomind-franka-dual": 17,
+    "AIRBOT": 18,
+}
+FIRST_UNPUBLISHED = max(DOMAINS.values()) + 1
 
 
 @dataclass(frozen=True)
@@ -27,7 +53,7 @@ class HeadSize:
 
 
 @dataclass(frozen=True)
-class XvlaConfig(ModelConfig):
+class XvlaConfig(RelativeJoints, ModelConfig):
     vision: DavitSize = setting(DavitSize(), "Florence-2's vision tower.")
     language: BartSize = setting(BartSize(), "Florence-2's text encoder.")
     head: HeadSize = setting(HeadSize(), "The transformer that predicts actions.")
@@ -41,7 +67,7 @@ class XvlaConfig(ModelConfig):
     scaling: Scaling = setting("identity", "How states and actions are scaled.")
     num_domains: int = setting(30, "Robots that can have weights of their own.", least=1)
     domains: dict[str, int] = setting(
-        {}, "Each embodiment's domain. Unlisted: its published one, else a free one.", inherit=False
+        {}, "Each embodiment's domain. Unlisted: its published one, else a free one.", robot="slot"
     )
     first_free_domain: int = setting(0, "Lower domains belong to other robots, so a new robot takes none.", least=0)
     domain_projections: bool = setting(False, "Project image and text features with each domain's own weights.")
@@ -54,4 +80,3 @@ class XvlaConfig(ModelConfig):
     )
     text_tokens: int = setting(50, "Prompts are padded to this length. A longer one is an error.", least=1)
     inference_steps: int = setting(10, "Denoising steps when sampling.", least=1)
-    relative_action_dims: tuple[int, ...] = setting((), "Action dimensions learnt as offsets from the state.")

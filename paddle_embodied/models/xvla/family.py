@@ -1,25 +1,22 @@
 """X-VLA as the trainer and the server see it."""
 
-import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.errors import require
-from paddle_embodied.core.family import Family, TrainingBatch
+from paddle_embodied.core.family import PADDED_WIDTHS, Family, TrainingBatch
 from paddle_embodied.core.registry import register_model
-from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
 from paddle_embodied.core.slots import Slots
-from paddle_embodied.core.statistics import PublishedSummary, Statistics, Summary
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.models.xvla.actions import ActionSpace, action_space
-from paddle_embodied.models.xvla.config import XvlaConfig
-from paddle_embodied.models.xvla.domains import FIRST_UNPUBLISHED, PUBLISHED, assign_domains
-from paddle_embodied.models.xvla.layouts import LAYOUTS
+from paddle_embodied.models.xvla.actions import TWO_ARMS, ActionSpace, action_space
+from paddle_embodied.models.xvla.config import DOMAINS, FIRST_UNPUBLISHED, XvlaConfig
+from paddle_embodied.models.xvla.layouts.authors import AuthorsLayout
+from paddle_embodied.models.xvla.layouts.lerobot import XvlaLayout
 from paddle_embodied.models.xvla.processing import (
     PaddedPrompt,
     XvlaBatch,
@@ -29,8 +26,13 @@ from paddle_embodied.models.xvla.processing import (
     standardised,
     time_code,
 )
+from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.robots.embodiment import Embodiment
+from paddle_embodied.robots.slots import SlotTable
+from paddle_embodied.robots.statistics import Statistics, Summaries
 from paddle_embodied.transforms.images import ColorJitter, fit_inside
-from paddle_embodied.transforms.vectors import Normalize, PadActions, RelativeActions, pad_columns
+from paddle_embodied.transforms.relative import RelativeJoints
+from paddle_embodied.transforms.vectors import Normalize, PadActions, pad_columns
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +42,20 @@ _USE_AUTO = "For other robots set model.action_mode=auto."
 @register_model("xvla")
 class Xvla(Family[XvlaConfig]):
     config_class = XvlaConfig
-    layouts = LAYOUTS
+    robot_config_class = RelativeJoints
+    layouts = (XvlaLayout(), AuthorsLayout())
+    needs_camera = True
+    width_settings = PADDED_WIDTHS
 
-    def __init__(self, config: XvlaConfig, robots: Sequence[Robot], tokenizer_source: Any = None) -> None:
-        if config.action_mode == "ee6d":  # tells evaluation to send and execute absolute poses
-            poses = Conventions(pose="ee6d")
-            robots = [dataclasses.replace(robot, conventions=robot.conventions.over(poses)) for robot in robots]
-        super().__init__(config, robots, tokenizer_source)
+    @classmethod
+    def slot_table(cls, config: XvlaConfig) -> SlotTable:
+        count = config.num_domains
+        published = {name: domain for name, domain in DOMAINS.items() if domain < count}
+        return SlotTable(count, "model.domains.{}", range(config.first_free_domain, count), published, climbs=True)
+
+    @property
+    def conventions(self) -> Conventions:
+        return Conventions(pose="ee6d" if self.config.action_mode == "ee6d" else None)
 
     @property
     def vocab_size(self) -> int:
@@ -55,12 +64,15 @@ class Xvla(Family[XvlaConfig]):
     @functools.cached_property
     def space(self) -> ActionSpace:
         widest = max(robot.action_dim for robot in self.robots.values())
-        return action_space(self.config.action_mode, widest, self.config.max_action_dim or widest)
+        return action_space(self.config.action_mode, widest, self.width("action"))
 
-    @property
-    def state_width(self) -> int:
-        widest = max(robot.state_dim for robot in self.robots.values())
-        return (self.config.max_state_dim or widest) if self.config.use_state else 0
+    def width_of(self, own: Embodiment, kind: str) -> int:
+        return own.robot.width(kind) if kind == "action" or self.config.use_state else 0
+
+    def width(self, kind: str) -> int:
+        if kind == "action" and self.config.action_mode != "auto":
+            return TWO_ARMS[self.config.action_mode].width
+        return super().width(kind) if kind == "action" or self.config.use_state else 0
 
     @property
     def views(self) -> int:
@@ -68,17 +80,11 @@ class Xvla(Family[XvlaConfig]):
 
     def check(self) -> None:
         config = self.config
-        self.domains = assign_domains(config, self.robots)
         for robot in self.robots.values():
             self._check_robot(robot)
         require(
             config.scaling == "identity" or not self.space.binary_columns,
             f"model.action_mode={config.action_mode} needs grippers from 0 to 1, so model.scaling must be identity.",
-        )
-        require(
-            not set(config.relative_action_dims) & set(self.space.binary_columns),
-            f"model.action_mode={config.action_mode} has grippers in the columns {self.space.binary_columns}, which "
-            "cannot be relative. Set model.relative_action_dims without them.",
         )
         encoded = config.vision.tokens + config.text_tokens
         total = config.action_horizon + encoded + (self.views - 1) * config.vision.tokens
@@ -93,12 +99,10 @@ class Xvla(Family[XvlaConfig]):
             )
 
     def check_new_run(self) -> None:
-        """Bare weights do not say which domains are taken, so a new robot may land on one of the authors'."""
-        if self.config.num_domains <= FIRST_UNPUBLISHED:
-            return  # not a published model
-        owners = {domain: name for name, domain in PUBLISHED.items()}
-        for name, domain in self.domains.items():
-            if name not in self.config.domains and name not in PUBLISHED and domain in owners:
+        # Bare weights do not say which domains are taken, so a new robot may land on one of the authors'.
+        owners = {domain: name for name, domain in DOMAINS.items() if self.config.num_domains > FIRST_UNPUBLISHED}
+        for name in self.robots.keys() - {*self.config.domains, *DOMAINS}:
+            if (domain := self.slot(name)) in owners and domain >= self.config.first_free_domain:
                 logger.warning(
                     f"'{name}' takes domain {domain}, which is {owners[domain]}'s in the published weights. To start "
                     f"from a domain of its own, set model.first_free_domain={FIRST_UNPUBLISHED}."
@@ -106,7 +110,6 @@ class Xvla(Family[XvlaConfig]):
 
     def _check_robot(self, robot: Robot) -> None:
         name, mode, width = robot.embodiment, self.config.action_mode, self.space.width
-        require(robot.cameras, f"X-VLA needs a camera, and '{name}' has none.")
         require(
             len(robot.cameras) <= self.views,
             f"'{name}' has {len(robot.cameras)} cameras and the model {self.views} slots. "
@@ -117,39 +120,21 @@ class Xvla(Family[XvlaConfig]):
             f"model.action_mode={mode} is for one or two arms of {width // 2} action dimensions, and '{name}' has "
             f"{robot.action_dim}. {_USE_AUTO}",
         )
-        widths = [("action", robot.action_dim, width)]
-        if self.config.use_state:
-            widths.append(("state", robot.state_dim, self.state_width))
-        for kind, real, limit in widths:
-            require(
-                real <= limit,
-                f"'{name}' has {real} {kind} dimensions and the model {limit}. "
-                f"Raise model.max_{kind}_dim, or choose fewer columns with data.{kind}_keys.",
-            )
+        require(
+            not set(self.configs[name].relative_action_dims) & set(self.space.binary_columns),
+            f"model.action_mode={mode} has grippers in the columns {self.space.binary_columns}, which cannot be "
+            "relative. Set model.relative_action_dims without them.",
+        )
 
     def build_policy(self) -> Any:
         from paddle_embodied.models.xvla.policy import XvlaPolicy
 
-        return XvlaPolicy(self.config, self.space, self.state_width)
+        return XvlaPolicy(self.config, self.space, self.width("state"))
 
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.xvla.weights import weight_map
 
         return weight_map(policy)
-
-    def slot_settings(self) -> Mapping[str, tuple[str, int]]:
-        return {name: (f"model.domains.{name}", domain) for name, domain in self.domains.items()}
-
-    def settings_for_next_run(self, robots: Sequence[Robot]) -> Mapping[str, Any]:
-        """A robot that stays keeps its domain, and a new one takes none that this model has trained."""
-        staying = {robot.embodiment for robot in robots}
-        return {
-            "domains": {name: domain for name, domain in self.domains.items() if name in staying},
-            "first_free_domain": max(self.config.first_free_domain, max(self.domains.values()) + 1),
-        }
-
-    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
-        return Window(actions=tuple(range(self.config.action_horizon)))
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
         side = self.config.vision.image_size
@@ -157,23 +142,16 @@ class Xvla(Family[XvlaConfig]):
             return *fit_inside(robot.cameras[camera], side, side), "bilinear"
         return side, side, "bicubic_8bit" if self.config.resize == "stretch_8bit" else "bicubic_antialias"
 
-    def action_transforms(self, robot: Robot) -> Sequence[Transform]:
-        dims = self.config.relative_action_dims
-        return [RelativeActions.of(dims, robot)] if dims else []
-
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
-        summaries = statistics[robot.embodiment]
-        self._check_grippers(robot, summaries["action"])
         return [
-            Normalize.fit(summaries, self.config.scaling),
+            Normalize.fit(statistics[robot.embodiment], self.config.scaling),
             PadActions(robot.action_dim, self.space.width),
             ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2, hue=0.0),
             PaddedPrompt(self.tokenizer, self.config.text_tokens),
         ]
 
-    def _check_grippers(self, robot: Robot, actions: Summary) -> None:
-        if isinstance(actions, PublishedSummary):
-            return  # the policy has already been trained on that range
+    def check_data(self, robot: Robot, summaries: Summaries) -> None:
+        actions = summaries["action"]
         for column in self.space.binary_columns:
             if column < robot.action_dim:
                 low, high = actions.min[column], actions.max[column]
@@ -185,7 +163,7 @@ class Xvla(Family[XvlaConfig]):
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> XvlaObservations:
         config, horizon = self.config, self.config.action_horizon
-        domains = np.array([self.domains[sample.embodiment] for sample in samples], np.int64)
+        domains = np.array([self.slot(sample.embodiment) for sample in samples], np.int64)
         features = (config.vision.tokens + config.text_tokens, (self.views - 1) * config.vision.tokens)
         frames, view_images = self._frames(samples)
         noise_shape = (horizon, self.space.width)
@@ -197,7 +175,7 @@ class Xvla(Family[XvlaConfig]):
             domains=domains,
             action_slots=Slots(domains, horizon),
             feature_slots=tuple(Slots(domains, length) for length in features if length),
-            state=np.repeat(self._states(samples)[:, None], horizon, axis=1) if self.state_width else None,
+            state=np.repeat(self._states(samples)[:, None], horizon, axis=1) if self.width("state") else None,
             continuous=self.space.continuous(self.space.width),
             noise=np.stack([draw.rng("noise").standard_normal(noise_shape, np.float32) for draw in draws]),
         )
@@ -218,8 +196,8 @@ class Xvla(Family[XvlaConfig]):
 
     def _states(self, samples: Sequence[Sample]) -> np.ndarray:
         states = [np.zeros(0) if sample.state is None else sample.state[0] for sample in samples]
-        padded = np.array([pad_columns(state, self.state_width) for state in states], np.float32)
-        return padded * self.space.continuous(self.state_width)
+        padded = np.array([pad_columns(state, self.width("state")) for state in states], np.float32)
+        return padded * self.space.continuous(self.width("state"))
 
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> XvlaBatch:
         """As in the references, the last action of an episode is also the target past its end."""

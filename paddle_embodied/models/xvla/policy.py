@@ -11,6 +11,7 @@ from paddle_embodied import ops
 from paddle_embodied.backbones.bart import BartEncoder
 from paddle_embodied.backbones.davit import Davit, Projector
 from paddle_embodied.core.family import ParallelPlan
+from paddle_embodied.core.model import Offers
 from paddle_embodied.core.slots import Slots
 from paddle_embodied.models.xvla.actions import ActionSpace
 from paddle_embodied.models.xvla.config import HeadSize, XvlaConfig
@@ -58,7 +59,7 @@ def _by_domain(layer: nn.Layer, x: Tensor, slots: Slots) -> Tensor:
 class XvlaPolicy(nn.Layer):
     """The head reads [actions, encoded first view and text, other views, soft prompts]."""
 
-    samples_on_device = True
+    offers = Offers(samples_on_device=True)
 
     def __init__(self, config: XvlaConfig, space: ActionSpace, state_width: int) -> None:
         super().__init__()

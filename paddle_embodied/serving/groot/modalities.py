@@ -54,10 +54,12 @@ def _check_groups(what: str, groups: Mapping[str, tuple[int, int]], width: int, 
 class Modalities:
     def __init__(self, family: Model, robot: Robot, keys_name: str | None = None) -> None:
         self.robot, self.horizon = robot, family.episodes.horizon(robot)
-        self._predicted = list(family.episodes.predicted_columns(robot))
+        self._predicted = list(family.embodiments[robot.embodiment].predicted_columns)
         cameras = list(robot.active_cameras)
         given = _read_keys(keys_name, cameras)
-        state, action = family.episodes.joint_groups(robot)
+        state, action = (
+            family.embodiments[robot.embodiment].config.joint_groups(robot, kind) for kind in ("state", "action")
+        )
         are_distinct = len(set(map(short_name, cameras))) == len(cameras)
         video = {camera: short_name(camera) if are_distinct else camera for camera in cameras}
         self.keys = keys = dataclasses.replace(

@@ -1,77 +1,65 @@
 """The network's part of NVIDIA's `config.json`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from paddle_embodied.core.chunking import RampedChunking
-from paddle_embodied.core.layouts import Fields
+from paddle_embodied.layouts.keys import Fields, Fixed, Key, Table, checked, read_keys, write_keys
 from paddle_embodied.models._groot.batches import TIME_BUCKETS
 from paddle_embodied.models._groot.config import PUBLISHED_SLOTS
 from paddle_embodied.models._groot.family import Groot
 
-_TRAINING_KEYS = (
-    *("tune_llm", "tune_visual", "tune_top_llm_layers", "tune_projector", "tune_diffusion_model", "tune_vlln"),
-    *("tune_linear", "attn_dropout", "state_dropout_prob", "state_additive_noise_scale", "state_gaussian_noise_std"),
-    *("noise_beta_alpha", "noise_beta_beta", "noise_s", "random_history_crop"),
+_NO_POSITIONS = Key("positional_embeddings", "positions", "sinusoidal", checked(lambda kind: kind is None, "null"))
+_KEYS = (
+    Key("hidden_size", "head.hidden", 1024),
+    Key("max_num_embodiments", "head.slots", PUBLISHED_SLOTS),
+    Key("max_seq_len", "head.positions", 1024),
+    Key("num_inference_timesteps", "inference_steps", 4),
+    Fixed("add_pos_embed", True),
+    Fixed("use_vlln", True),
+    Fixed("use_alternate_vl_dit", True),
+    Fixed("use_future_tokens", False),
+    Fixed("state_history_length", 1),
+    Fixed("attend_text_every_n_blocks", 2),
+    Fixed("num_timestep_buckets", TIME_BUCKETS),
+    # Training.
+    "tune_llm tune_visual tune_top_llm_layers tune_projector tune_diffusion_model tune_vlln tune_linear attn_dropout",
+    "state_dropout_prob state_additive_noise_scale state_gaussian_noise_std noise_beta_alpha noise_beta_beta noise_s",
+    "random_history_crop",
+    # Number types, kernels and batching.
+    "load_bf16 backbone_trainable_params_fp32 use_flash_attention attn_implementation model_revision model_type",
+    "model_dtype eagle_collator gemma_collator collator_overwrite_image_inputs backbone_model_type",
+    # Copies of the processor's settings. The processor reads only its own file.
+    "image_crop_size image_target_size shortest_image_edge crop_fraction random_rotation_angle color_jitter_params",
+    "use_albumentations use_albumentations_transforms extra_augmentation_config formalize_language use_percentiles",
+    "apply_sincos_state_encoding use_relative_action use_mean_std exclude_state letter_box_transform",
+    "reproject_vision use_vl_self_attention",  # NVIDIA's code accepts these and does nothing with them
+    "backbone_embedding_dim input_embedding_dim",  # they must equal other widths, and loading checks every shape
 )
-# Number types, kernels and batching.
-_RUNTIME_KEYS = (
-    *("load_bf16", "backbone_trainable_params_fp32", "use_flash_attention", "attn_implementation", "model_revision"),
-    *("model_type", "model_dtype", "eagle_collator", "gemma_collator", "collator_overwrite_image_inputs"),
-    "backbone_model_type",
-)
-# Copies of the processor's settings. The processor reads only its own file.
-_PROCESSOR_KEYS = (
-    *("image_crop_size", "image_target_size", "shortest_image_edge", "crop_fraction", "random_rotation_angle"),
-    *("color_jitter_params", "use_albumentations", "use_albumentations_transforms", "extra_augmentation_config"),
-    *("formalize_language", "apply_sincos_state_encoding", "use_percentiles", "use_relative_action", "use_mean_std"),
-    *("exclude_state", "letter_box_transform"),
-)
-_UNREAD_KEYS = ("reproject_vision", "use_vl_self_attention")  # NVIDIA's code accepts these and does nothing with them
-# These must equal other widths, or the tensors would not fit each other. Loading checks every tensor's shape.
-_DERIVED_KEYS = ("backbone_embedding_dim", "input_embedding_dim")
 
 
-def read_network(config: Fields, defaults: Mapping[str, int]) -> dict[str, Any]:
-    """Our settings. `defaults` has the sizes that NVIDIA's code takes for this version where the file is silent."""
-
-    def size(key: str) -> int:
-        return config.take(key, defaults[key])
-
-    config.ignore(*_TRAINING_KEYS, *_RUNTIME_KEYS, *_PROCESSOR_KEYS, *_UNREAD_KEYS, *_DERIVED_KEYS)
-    for key in ("add_pos_embed", "use_vlln", "use_alternate_vl_dit"):
-        config.expect(key, True)
-    config.expect("use_future_tokens", False)
-    config.expect("state_history_length", 1)
-    config.expect("attend_text_every_n_blocks", 2)
-    config.expect("num_timestep_buckets", TIME_BUCKETS)
-    head = {
-        "layers": defaults["num_layers"],
-        "heads": 32,
-        "head_size": 48,
-        "hidden": config.take("hidden_size", 1024),
-        "slots": config.take("max_num_embodiments", PUBLISHED_SLOTS),
-        "positions": config.take("max_seq_len", 1024),
-        "context_layers": 0,
-    }
-    if (stored := config.take("diffusion_model_cfg", None)) is not None:
+def read_network(config: Fields, sizes: Table, layers: int) -> dict[str, Any]:
+    """`sizes` and the head's `layers` have the defaults of this version's code."""
+    model = read_keys(config, (*_KEYS, *sizes))
+    head = model["head"] = {"layers": layers, "heads": 32, "head_size": 48, "context_layers": 0} | model["head"]
+    if stored := config.take("diffusion_model_cfg", None):
         blocks = Fields(stored, f"`diffusion_model_cfg` in {config.where}")
         blocks.expect("norm_type", "ada_norm")
         if blocks.take("interleave_self_attention", False) is not True:
             raise blocks.refusal("interleave_self_attention", False, "every second block attends to the actions")
         head["layers"], head["heads"], head["head_size"] = _read_blocks(blocks)
-    context = config.take("vl_self_attention_cfg", None)
-    if context and context.get("num_layers"):
-        blocks = Fields(context, f"`vl_self_attention_cfg` in {config.where}")
+    if (stored := config.take_as("vl_self_attention_cfg", dict, {})).get("num_layers"):
+        blocks = Fields(stored, f"`vl_self_attention_cfg` in {config.where}")
         head["context_layers"], head["context_heads"], _ = _read_blocks(blocks)
-    return {
-        "language": {"layers": size("select_layer")},
-        "head": head,
-        "action_horizon": size("action_horizon"),
-        "max_state_dim": size("max_state_dim"),
-        "max_action_dim": size("max_action_dim"),
-        "inference_steps": config.take("num_inference_timesteps", 4),
-    } | read_ramp(config)
+    return model | read_ramp(config)
+
+
+def size_keys(language_layers: int, horizon: int, width: int) -> Table:
+    return (
+        Key("select_layer", "language.layers", language_layers),
+        Key("action_horizon", "action_horizon", horizon),
+        Key("max_state_dim", "max_state_dim", width),
+        Key("max_action_dim", "max_action_dim", width),
+    )
 
 
 def read_ramp(config: Fields) -> dict[str, Any]:
@@ -86,10 +74,7 @@ def ramp_keys(chunking: RampedChunking) -> dict[str, float]:
 
 
 def _read_blocks(blocks: Fields) -> tuple[int, int, int]:
-    positions = blocks.take("positional_embeddings", "sinusoidal")
-    if positions is not None:
-        raise blocks.refusal("positional_embeddings", positions, "only null can be")
-    blocks.ignore("dropout", "final_dropout", "output_dim")
+    read_keys(blocks, (_NO_POSITIONS, "dropout final_dropout output_dim"))
     sizes = blocks.take("num_layers"), blocks.take("num_attention_heads"), blocks.take("attention_head_dim")
     blocks.finish()
     return sizes
@@ -103,19 +88,15 @@ def network_config(family: Groot, model_type: str) -> dict[str, Any]:
         return sizes | {"dropout": head.dropout, "final_dropout": True, "positional_embeddings": None}
 
     transformer = {"norm_type": "ada_norm", "interleave_self_attention": True, "output_dim": head.hidden}
-    values = {
+    values = write_keys(config, _KEYS) | {
         "model_type": model_type,
         "architectures": [model_type],
         "select_layer": config.language.layers,
         "backbone_embedding_dim": config.language.width,
-        "hidden_size": head.hidden,
         "input_embedding_dim": head.width,
-        "max_num_embodiments": head.slots,
-        "max_seq_len": head.positions,
-        "max_state_dim": family.state_width,
-        "max_action_dim": family.action_width,
+        "max_state_dim": family.width("state"),
+        "max_action_dim": family.width("action"),
         "action_horizon": config.action_horizon,
-        "num_inference_timesteps": config.inference_steps,
         "diffusion_model_cfg": blocks(head.layers, head.heads, head.width) | transformer,
         "state_dropout_prob": config.state_token_dropout,  # N1.6 has a mask token if this is above 0
         "tune_top_llm_layers": config.tune_top_llm_layers,

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import Fields
+from paddle_embodied.layouts.keys import Fields
 from paddle_embodied.models._groot.embodiments import Tags
 from paddle_embodied.models._groot.layouts.tagged_robots import Rules, TaggedRobot, read_robot
 

@@ -1,7 +1,6 @@
 """How NVIDIA's files describe the robot of one tag: its modality configs, and statistics for each joint group."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from paddle_embodied.core.errors import UserError, require
-from paddle_embodied.core.layouts import Fields
-from paddle_embodied.core.statistics import PublishedSummary, Summary
-from paddle_embodied.models._groot.config import EmbodimentConfig
+from paddle_embodied.layouts.keys import Fields
+from paddle_embodied.models._groot.embodiments import EmbodimentConfig
+from paddle_embodied.robots.embodiment import JointGroups, side_by_side
+from paddle_embodied.robots.scaling import READS, Normalizer
+from paddle_embodied.robots.statistics import NAMES, Summary
 
-FIGURES = tuple(field.name for field in dataclasses.fields(Summary))
-RANGES = {"min_max": ("min", "max"), "q99": ("q01", "q99")}  # the figures that each scaling brings to -1 and 1
-
-Columns = dict[str, tuple[int, int]]  # group -> start, end
-Figures = dict[str, np.ndarray]
+# A range counts as empty if its ends are nearly equal.
+NVIDIA = Normalizer(
+    is_empty=lambda low, high: np.isclose(high, low), ends_of_empty=lambda *ends: (np.mean(ends, 0),) * 2
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rules:
     relative_actions: bool
     sin_cos: bool
     mean_std: bool = True
-    merges_close_limits: bool = True  # whether a range counts as empty if its ends are only nearly equal
+    normalizer: Normalizer = NVIDIA
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,15 @@ class TaggedRobot:
     """Its state and its action are their groups side by side, in the model's order."""
 
     cameras: tuple[str, ...]
-    state_groups: Columns
-    action_groups: Columns
+    state_groups: JointGroups
+    action_groups: JointGroups
     settings: EmbodimentConfig
     summaries: Mapping[str, Summary]
     frame_offsets: tuple[int, ...] = (0,)
 
 
-def width_of(groups: Columns) -> int:
+def width_of(groups: JointGroups) -> int:
     return max((end for _, end in groups.values()), default=0)
-
-
-def side_by_side(widths: Mapping[str, int]) -> Columns:
-    ends = itertools.accumulate(widths.values())
-    return {name: (end - width, end) for (name, width), end in zip(widths.items(), ends, strict=True)}
 
 
 def read_robot(tag: str, slot: int | None, modalities: Any, statistics: Any, rules: Rules, where: str) -> TaggedRobot:
@@ -85,13 +80,15 @@ def _read_robot(settings: EmbodimentConfig, modalities: Fields, statistics: Any,
         part.finish()
     modalities.finish()
 
-    states = {name: _figures(statistics["state"][name], rules) for name in state_names}
-    actions = {name: _figures(statistics["action"][name], rules) for name in action_names}
-    summaries = {"state": _joined(list(states.values())), "action": _joined(list(actions.values()))}
-    relative = (*settings.relative, *settings.relative_poses)
-    if relative:
-        by_step = actions | {name: _figures(statistics["relative_action"][name], rules) for name in relative}
-        summaries["action_by_step"] = _joined([_for_steps(group, len(steps)) for group in by_step.values()])
+    states, actions = (
+        {name: statistics[kind][name] for name in names}
+        for kind, names in (("state", state_names), ("action", action_names))
+    )
+    parts = {"state": states, "action": actions}
+    if settings.relative_groups:
+        by_step = actions | {name: statistics["relative_action"][name] for name in settings.relative_groups}
+        parts["action_by_step"] = {name: _for_steps(group, len(steps)) for name, group in by_step.items()}
+    summaries = {kind: _joined(groups, rules.normalizer, modalities.where) for kind, groups in parts.items()}
     return TaggedRobot(tuple(cameras), _columns(states), _columns(actions), settings, summaries, tuple(frame_offsets))
 
 
@@ -120,30 +117,19 @@ def _relative_settings(action: Fields, names: Sequence[str]) -> dict[str, Any]:
     return {"relative": tuple(joints), "relative_poses": tuple(poses), "relative_to": references}
 
 
-def _figures(stored: Mapping[str, Any], rules: Rules) -> Figures:
-    figures = {name: np.asarray(stored[name], np.float64) for name in FIGURES if name in stored}
-    shape = figures["min"].shape
-    if not shape or not all(values.shape == shape and np.isfinite(values).all() for values in figures.values()):
-        raise ValueError("figures that are uneven or not finite")
-    for low, high in RANGES.values():
-        if rules.merges_close_limits and low in figures:
-            is_empty = np.isclose(figures[high], figures[low])
-            middle = (figures[low] + figures[high]) / 2
-            figures |= {end: np.where(is_empty, middle, figures[end]) for end in (low, high)}
-    return {name: figures.get(name, np.full(shape, np.nan)) for name in FIGURES}
-
-
-def _for_steps(figures: Figures, steps: int) -> Figures:
+def _for_steps(group: Mapping[str, Any], steps: int) -> dict[str, Any]:
     """With a row for each step."""
-    if figures["min"].ndim == 1:
-        return {name: np.tile(values, (steps, 1)) for name, values in figures.items()}
-    require(len(figures["min"]) >= steps, f"The relative statistics cover fewer steps than the horizon of {steps}.")
-    return {name: values[:steps] for name, values in figures.items()}
+    if np.ndim(group["min"]) == 1:
+        return {name: np.tile(values, (steps, 1)) for name, values in group.items()}
+    require(len(group["min"]) >= steps, f"The relative statistics cover fewer steps than the horizon of {steps}.")
+    return {name: group[name][:steps] for name in NAMES if name in group}
 
 
-def _joined(groups: Sequence[Figures]) -> Summary:
-    return PublishedSummary(**{name: np.concatenate([group[name] for group in groups], -1) for name in FIGURES})
+def _joined(groups: Mapping[str, Any], normalizer: Normalizer, where: str) -> Summary:
+    names = [name for name in NAMES if all(name in group for group in groups.values())]
+    lists = {name: np.concatenate([group[name] for group in groups.values()], -1) for name in names}
+    return Summary.published(lists, normalizer, f"The statistics of {where}", READS["min_max"])
 
 
-def _columns(groups: Mapping[str, Figures]) -> Columns:
-    return side_by_side({name: len(figures["min"]) for name, figures in groups.items()})
+def _columns(groups: Mapping[str, Any]) -> JointGroups:
+    return side_by_side({name: len(group["min"]) for name, group in groups.items()})

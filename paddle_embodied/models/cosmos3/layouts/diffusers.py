@@ -4,38 +4,36 @@ The `config.json` and the index at the root describe the same tensors to languag
 """
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
-from paddle_embodied.core.files import read_json
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import UNNAMED, Fields, Layout, Published, Request
-from paddle_embodied.core.sample import Robot
-from paddle_embodied.models._lerobot import normalizer
-from paddle_embodied.models._transformers import finish_config
-from paddle_embodied.models._wan.encoder_files import vae_size
+from paddle_embodied.core.layouts import Layout, Origin, Published, Request, unscaled
+from paddle_embodied.core.sample import UNNAMED, Robot
+from paddle_embodied.layouts.keys import Fields, Fixed, Key, read_keys, says
+from paddle_embodied.layouts.lerobot.normalizer import StoredScaling, from_stats_file, to_summaries
+from paddle_embodied.layouts.transformers import finish_config
+from paddle_embodied.layouts.wan import vae_size
 from paddle_embodied.models.cosmos3.layouts.language import read_language
 from paddle_embodied.models.cosmos3.packing import BASE_FPS, PATCH, TEXT_GAP
 
 _TRANSFORMER, _VAE, _SCHEDULER = "transformer/config.json", "vae/config.json", "scheduler/scheduler_config.json"
-_FIXED = {
-    "latent_patch_size": PATCH,
-    "base_fps": BASE_FPS,
-    "enable_fps_modulation": True,
-    "position_embedding_type": "unified_3d_mrope",
-    "unified_3d_mrope_reset_spatial_ids": True,
-    "unified_3d_mrope_temporal_modality_margin": TEXT_GAP,
-    "timestep_scale": 0.001,
-    "qk_norm_for_text": True,
-    "qk_norm_for_diffusion": True,
-    "use_und_k_norm_for_gen": False,
-    "use_moe": True,
-    "video_temporal_causal": False,
-}
-_IRRELEVANT = (
-    *("_class_name", "_diffusers_version", "freeze_und", "action_gen", "max_action_dim"),
-    *("qk_norm", "latent_channel", "patch_latent_dim", "rope_axes_dim"),  # other keys and the VAE say the same
-    *("sound_gen", "sound_dim", "sound_latent_fps", "temporal_compression_factor_sound"),
+_TRANSFORMER_KEYS = (
+    Key("num_embodiment_domains", "domains", 32),
+    Fixed("latent_patch_size", PATCH),
+    Fixed("base_fps", BASE_FPS),
+    Fixed("enable_fps_modulation", True),
+    Fixed("position_embedding_type", "unified_3d_mrope"),
+    Fixed("unified_3d_mrope_reset_spatial_ids", True),
+    Fixed("unified_3d_mrope_temporal_modality_margin", TEXT_GAP),
+    Fixed("timestep_scale", 0.001),
+    Fixed("qk_norm_for_text", True),
+    Fixed("qk_norm_for_diffusion", True),
+    Fixed("use_und_k_norm_for_gen", False),
+    Fixed("use_moe", True),
+    Fixed("video_temporal_causal", False),
+    "_class_name _diffusers_version freeze_und action_gen max_action_dim",
+    "qk_norm latent_channel patch_latent_dim rope_axes_dim",  # other keys and the VAE say the same
+    "sound_gen sound_dim sound_latent_fps temporal_compression_factor_sound",
 )
 _ROBOT_SETTINGS = {
     "cameras": "the cameras' names, in the order that the policy was trained with",
@@ -58,14 +56,13 @@ class DiffusersLayout(Layout):
     name = "diffusers"
 
     def recognises(self, folder: Folder) -> bool:
-        config = folder.read_json(_TRANSFORMER) if folder.has(_TRANSFORMER) else None
-        return isinstance(config, dict) and config.get("_class_name") == "Cosmos3OmniTransformer"
+        return says(folder, "_class_name", _TRANSFORMER) == "Cosmos3OmniTransformer"
 
-    def read(self, folder: Folder, request: Request) -> Published:
+    def read(self, folder: Folder, request: Request) -> Origin:
         _check_scheduler(folder)
         model = _read_transformer(folder)
         if folder.has(_VAE):
-            size = vae_size(Fields(folder.read_json(_VAE), folder.location(_VAE)))
+            size = vae_size(Fields.of(folder, _VAE))
             model |= {"vae": dataclasses.asdict(size), "vae_weights": folder.location("vae")}
         has_tokenizer = folder.has("text_tokenizer/tokenizer.json")
         base = Published(model, "transformer", folder.location("text_tokenizer") if has_tokenizer else None)
@@ -73,11 +70,8 @@ class DiffusersLayout(Layout):
 
 
 def _read_transformer(folder: Folder) -> dict[str, Any]:
-    config = Fields(folder.read_json(_TRANSFORMER), folder.location(_TRANSFORMER))
-    config.ignore(*_IRRELEVANT)
-    for key, value in _FIXED.items():
-        config.expect(key, value)
-    model = read_language(config, "rope_scaling") | {"domains": config.take("num_embodiment_domains", 32)}
+    config = Fields.of(folder, _TRANSFORMER)
+    model = read_language(config, "rope_scaling") | read_keys(config, _TRANSFORMER_KEYS)
     if action_width := config.take("action_dim", None):  # a model for video alone has none
         model["max_action_dim"] = action_width
     finish_config(config)
@@ -87,11 +81,11 @@ def _read_transformer(folder: Folder) -> dict[str, Any]:
 def _check_scheduler(folder: Folder) -> None:
     """Its other keys are for generating video. NVIDIA's policies bring their own noise levels."""
     if folder.has(_SCHEDULER):
-        scheduler = Fields(folder.read_json(_SCHEDULER), folder.location(_SCHEDULER))
+        scheduler = Fields.of(folder, _SCHEDULER)
         scheduler.expect("_class_name", "UniPCMultistepScheduler")  # the distilled models have another
 
 
-def _with_users_robot(base: Published, request: Request) -> Published:
+def _with_users_robot(base: Origin, request: Request) -> Origin:
     """To be served, a policy needs its robot and its recipe from the user. Training takes them from its own config."""
     given = request.robot
     missing = {f"robot.{key}": meaning for key, meaning in _ROBOT_SETTINGS.items() if getattr(given, key) is None}
@@ -104,11 +98,9 @@ def _with_users_robot(base: Published, request: Request) -> Published:
     cameras = dict.fromkeys(given.cameras or (), (480, 640))  # only an example: `view_size` decides
     widths = (given.state_dim or 0, given.action_dim or 0)
     robot = Robot(UNNAMED, cameras, *widths, given.fps or 0.0, takes_any_size=True)
-    scalings = dict.fromkeys(("state", "action"), normalizer.StoredScaling())
+    summaries = unscaled(robot)
     if given.statistics:
-        stored = Fields(read_json(Path(given.statistics).expanduser()), given.statistics)
-        for kind, key in (("state", normalizer.STATE), ("action", normalizer.ACTION)):
-            scalings[kind] = normalizer.StoredScaling("QUANTILES", stored.take(key, None))
-    _, summaries = normalizer.to_summaries(scalings, robot, str(given.statistics))
+        scalings = from_stats_file(given.statistics, dict.fromkeys(summaries, StoredScaling("QUANTILES")))
+        summaries = to_summaries(scalings, "q99", robot, given.statistics)
     model = {**base.model, "canvases": (), "pixel_rounding": "down"}
-    return dataclasses.replace(base, model=model, robots=[robot], statistics={UNNAMED: summaries})
+    return base.replace(model=model, robots=[robot], statistics={UNNAMED: summaries})

@@ -10,7 +10,7 @@ from paddle_embodied.backbones.clip_inputs import ClipSize
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WAN21_VAE, WanVaeSize
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.hub import Folder, inside
-from paddle_embodied.core.layouts import Fields
+from paddle_embodied.layouts.keys import COUNT, Fields, Fixed, Key, read_keys, section
 from paddle_embodied.models.dreamzero.config import ENCODER_PREFIXES, MASK_CHANNELS
 
 CONFIG = "config.json"
@@ -24,20 +24,52 @@ _WAN21, _WAN22 = "Wan-AI/Wan2.1-I2V-14B-480P", "Wan-AI/Wan2.2-TI2V-5B"
 
 # Constants of the authors' sampler.
 _SAMPLING = {"inference_steps": 16, "reused_steps": (3, 4, 5, 7, 8, 9, 11, 12), "guidance": 5.0, "shift": 5.0}
-_TRAINING_KEYS = (
-    *("decouple_video_action_noise", "video_noise_beta_alpha", "video_noise_beta_beta", "use_high_noise_emphasis"),
-    *("high_noise_beta_alpha", "noise_beta_alpha", "noise_beta_beta", "noise_s", "num_timestep_buckets"),
-    *("lora_rank", "lora_alpha", "lora_target_modules", "init_lora_weights", "defer_lora_injection"),
-    *("tune_projector", "tune_diffusion_model", "use_gradient_checkpointing", "skip_component_loading"),
+_HEAD = (
+    Key("action_horizon", "action_horizon", conversion=COUNT),
+    Key("num_frame_per_block", "block_frames", 1, COUNT),
+    "decouple_video_action_noise video_noise_beta_alpha video_noise_beta_beta use_high_noise_emphasis noise_s",
+    "high_noise_beta_alpha noise_beta_alpha noise_beta_beta num_timestep_buckets lora_rank lora_alpha",
+    "lora_target_modules init_lora_weights defer_lora_injection tune_projector tune_diffusion_model",
+    "use_gradient_checkpointing skip_component_loading",
     "train_architecture",  # adapters are found by their tensors' names
+    # The authors' action head stores these and computes nothing from them.
+    "action_dim max_action_dim max_state_dim hidden_size max_seq_len max_num_embodiments action_loss_embodiment_ids",
+    "add_pos_embed input_embedding_dim backbone_embedding_dim model_dtype backbone_features_projector_cfg qformer_cfg",
+    "vl_self_attention_cfg use_vlln expand_batch repa_layer repa_coeff detection_coeff freeze_decode_layer",
+    "load_pretrained_det_decode_layer_path tile_size_height tile_size_width tile_stride_height tile_stride_width",
+    "num_inference_timesteps",
 )
-# The authors' action head stores these and computes nothing from them.
-_UNUSED_KEYS = (
-    *("action_dim", "max_action_dim", "max_state_dim", "hidden_size", "max_seq_len", "max_num_embodiments"),
-    *("action_loss_embodiment_ids", "add_pos_embed", "input_embedding_dim", "backbone_embedding_dim", "model_dtype"),
-    *("backbone_features_projector_cfg", "qformer_cfg", "vl_self_attention_cfg", "use_vlln", "expand_batch"),
-    *("repa_layer", "repa_coeff", "detection_coeff", "freeze_decode_layer", "load_pretrained_det_decode_layer_path"),
-    *("tile_size_height", "tile_size_width", "tile_stride_height", "tile_stride_width", "num_inference_timesteps"),
+_TRANSFORMER = (
+    Key("num_layers", "dit.layers", 32),
+    Key("dim", "dit.width", 2048, COUNT),
+    Key("num_heads", "dit.heads", 16, COUNT),
+    Key("ffn_dim", "dit.mlp", 8192),
+    Key("out_dim", "dit.out_channels", 16, COUNT),
+    Key("text_dim", "dit.text_width", 4096),
+    Key("freq_dim", "dit.time_width", 256),
+    Key("text_len", "max_text_tokens", 512),
+    Key("hidden_size", "hidden_width", 1024),
+    Key("action_dim", "max_action_dim", 32),
+    Key("max_state_dim", "max_state_dim", 64),
+    Key("max_chunk_size", "max_blocks", conversion=COUNT),
+    Fixed("model_type", "i2v", "ti2v"),
+    Fixed("patch_size", [1, 2, 2]),
+    Fixed("eps", 1e-6),
+    Fixed("qk_norm", True),
+    Fixed("cross_attn_norm", True),
+    Fixed("sink_size", 0),
+    Fixed("num_state_per_block", 1),
+    "diffusion_model_pretrained_path num_registers max_num_embodiments",
+)
+_TEXT = (
+    Key("num_layers", "layers", 24),
+    Key("dim", "width", 4096),
+    Key("num_heads", "heads", 64, COUNT),
+    Key("dim_ffn", "mlp", 10240),
+    Key("vocab", "vocab_size", 256_384),
+    Fixed("num_buckets", 32),
+    Fixed("shared_pos", False),
+    "text_encoder_pretrained_path dropout",
 )
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -45,29 +77,21 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 def _section(parent: Fields, key: str, target: str | None = None) -> Fields:
     """Hydra would build the class that `_target_` names. Here that name is only compared."""
-    section = Fields(parent.take(key), f"`{key}` in {parent.where}")
-    section.ignore("_convert_", "_recursive_")
+    inner = section(parent, key)
+    inner.ignore("_convert_", "_recursive_")
     if target:
-        section.expect("_target_", f"{_PACKAGE}.{target}")
-    return section
-
-
-def _take_count(fields: Fields, key: str, *default: int) -> int:
-    value = fields.take(key, *default)
-    if not isinstance(value, int) or value < 1:
-        raise fields.refusal(key, value, "it must be a whole number above 0")
-    return value
+        inner.expect("_target_", f"{_PACKAGE}.{target}")
+    return inner
 
 
 def model_settings(folder: Folder) -> dict[str, Any]:
     """The keys of our `model:` section that do not depend on the robot."""
-    root = Fields(folder.read_json(CONFIG), folder.location(CONFIG))
+    root = Fields.of(folder, CONFIG)
     root.ignore("architectures", "model_type", "transformers_version", "resume_path", "_name_or_path", "hidden_size")
     root.ignore("dtype", "torch_dtype", "model_dtype", "compute_dtype", "action_dim", "action_horizon")
     backbone = _section(root, "backbone_cfg", "backbone.identity.IdentityBackbone")
     wrapper = _section(root, "action_head_cfg", "action_head.wan_flow_matching_action_tf.WANPolicyHead")
     head = _section(wrapper, "config", "action_head.wan_flow_matching_action_tf.WANPolicyHeadConfig")
-    head.ignore(*_TRAINING_KEYS, *_UNUSED_KEYS)
     if head.take("tiled", True):
         raise head.refusal("tiled", True, "the VAE encodes whole frames here")
     final_noise = head.take("video_inference_final_noise", 0.8)
@@ -82,45 +106,15 @@ def model_settings(folder: Folder) -> dict[str, Any]:
 def _transformer(head: Fields) -> dict[str, Any]:
     """The defaults are those of the authors' class."""
     dit = _section(head, "diffusion_model_cfg", "modules.wan_video_dit_action_casual_chunk.CausalWanModel")
-    dit.ignore("diffusion_model_pretrained_path", "num_registers", "max_num_embodiments")
-    dit.expect("model_type", "i2v", "ti2v")
-    fixed = {"patch_size": [1, 2, 2], "eps": 1e-6, "qk_norm": True, "cross_attn_norm": True, "sink_size": 0}
-    for key, value in (fixed | {"num_state_per_block": 1}).items():
-        dit.expect(key, value)
-    width, heads, channels = (
-        _take_count(dit, "dim", 2048),
-        _take_count(dit, "num_heads", 16),
-        _take_count(dit, "out_dim", 16),
-    )
-    in_channels = 2 * channels + MASK_CHANNELS if dit.take("concat_first_frame_latent", True) else channels
-    dit.expect("in_dim", in_channels)
-    horizon, block_frames = _take_count(head, "action_horizon"), _take_count(head, "num_frame_per_block", 1)
-    dit.expect("num_action_per_block", horizon)
-    dit.expect("num_frame_per_block", block_frames)
-    max_blocks = _take_count(dit, "max_chunk_size")
-    head.expect("num_frames", 1 + max_blocks * block_frames * TIME_STRIDE)
-    size = {
-        "layers": dit.take("num_layers", 32),
-        "width": width,
-        "heads": heads,
-        "head_size": width // heads,
-        "mlp": dit.take("ffn_dim", 8192),
-        "in_channels": in_channels,
-        "out_channels": channels,
-        "text_width": dit.take("text_dim", 4096),
-        "time_width": dit.take("freq_dim", 256),
-    }
-    settings = {
-        "dit": size,
-        "max_text_tokens": dit.take("text_len", 512),
-        "hidden_width": dit.take("hidden_size", 1024),
-        "max_action_dim": dit.take("action_dim", 32),
-        "max_state_dim": dit.take("max_state_dim", 64),
-        "action_horizon": horizon,
-        "block_frames": block_frames,
-        "max_blocks": max_blocks,
-        "video_size": _video_size(head, dit.take("frame_seqlen", 220)),
-    }
+    settings = read_keys(head, _HEAD) | read_keys(dit, _TRANSFORMER)
+    size, channels = settings["dit"], settings["dit"]["out_channels"]
+    size["head_size"] = size["width"] // size["heads"]
+    size["in_channels"] = 2 * channels + MASK_CHANNELS if dit.take("concat_first_frame_latent", True) else channels
+    dit.expect("in_dim", size["in_channels"])
+    dit.expect("num_action_per_block", settings["action_horizon"])
+    dit.expect("num_frame_per_block", settings["block_frames"])
+    head.expect("num_frames", 1 + settings["max_blocks"] * settings["block_frames"] * TIME_STRIDE)
+    settings["video_size"] = _video_size(head, dit.take("frame_seqlen", 220))
     dit.finish()
     return settings
 
@@ -136,23 +130,13 @@ def _encoders(head: Fields, folder: Folder) -> dict[str, Any]:
     text = _section(head, "text_encoder_cfg", "modules.wan_video_text_encoder.WanTextEncoder")
     clip = _section(head, "image_encoder_cfg", "modules.wan_video_image_encoder.WanImageEncoder")
     vae = _section(head, "vae_cfg")
-    text.ignore("text_encoder_pretrained_path", "dropout")
-    text.expect("num_buckets", 32)
-    text.expect("shared_pos", False)
     clip.ignore("image_encoder_pretrained_path")
     vae.ignore("vae_pretrained_path", "z_dim", "dim")  # the tensors' shapes give the sizes
     target = str(vae.take("_target_"))
     if target not in _VAE_VERSIONS:
         raise vae.refusal("_target_", target, "only Wan's two autoencoders are")
-    version, heads = _VAE_VERSIONS[target], _take_count(text, "num_heads", 64)
-    text_size = {
-        "layers": text.take("num_layers", 24),
-        "width": text.take("dim", 4096),
-        "heads": heads,
-        "head_size": _take_count(text, "dim_attn", 4096) // heads,
-        "mlp": text.take("dim_ffn", 10240),
-        "vocab_size": text.take("vocab", 256_384),
-    }
+    version, text_size = _VAE_VERSIONS[target], read_keys(text, _TEXT)
+    text_size["head_size"] = text.take_as("dim_attn", int, 4096) // text_size["heads"]
     for fields in (text, clip, vae):
         fields.finish()
     shapes = _tensor_shapes(folder)
@@ -179,7 +163,7 @@ def _tensor_shapes(folder: Folder) -> Shapes:
     """From the files' headers. It refuses adapters, so that nothing large is fetched for them."""
     files = [_WEIGHTS]
     if folder.has(_INDEX):
-        index = Fields(folder.read_json(_INDEX), folder.location(_INDEX)).take("weight_map")
+        index = Fields.of(folder, _INDEX).take("weight_map")
         require(isinstance(index, dict), f"{folder.location(_INDEX)} has no `weight_map`. Download it again.")
         files = sorted({inside(folder, file) for file in index.values()})
     shapes = {name: shape for file in files for name, shape in folder.tensor_shapes(file).items()}

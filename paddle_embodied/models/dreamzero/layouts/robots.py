@@ -1,9 +1,8 @@
 """Reads a robot from `experiment_cfg/`: its transforms from `conf.yaml`, and its statistics from `metadata.json`."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,11 @@ from paddle_embodied.core.config_files import parse_yaml
 from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.files import read_text
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import Fields
 from paddle_embodied.core.sample import Robot
-from paddle_embodied.core.statistics import PublishedSummary, Summary
+from paddle_embodied.layouts.keys import Fields
+from paddle_embodied.robots.embodiment import JointGroups, side_by_side
+from paddle_embodied.robots.scaling import Normalizer
+from paddle_embodied.robots.statistics import NAMES, Summary
 
 CONF, METADATA = "experiment_cfg/conf.yaml", "experiment_cfg/metadata.json"
 # The authors' code picks the mosaic and the prompt by the robot's tag.
@@ -35,34 +36,20 @@ _ORDER = [
     "ConcatTransform",
     "DreamTransform",
 ]
-_FIGURES = ("mean", "std", "min", "max", "q01", "q99")
-_WIDTH_OF_EMPTY_RANGE = 2.0**-27
-
-Groups = dict[str, tuple[int, int]]  # joint group -> start, end
+# Where the two quantiles are equal, the authors leave a state unscaled, and give that one value as the action.
+_NORMALIZERS = {
+    "state": Normalizer(ends_of_empty=lambda low, _: (np.full_like(low, -1), np.ones_like(low))),
+    "action": Normalizer(ends_of_empty=lambda low, _: (low, low + 2.0**-27)),
+}
 
 
 @dataclass(frozen=True)
 class RobotSetup:
     robot: Robot
     summaries: Mapping[str, Summary]
-    mosaic: str
-    relative_action_dims: tuple[int, ...]
+    settings: Mapping[str, Any]
     preparation: dict[str, Any]  # the model settings for cropping, resizing and scaling
     tokenizer: str
-
-    def describes(self, robot: Robot) -> bool:
-        """Whether a dataset's robot is this one. Datasets put `observation.images.` before the cameras' names."""
-        own = self.robot
-        has_same_widths = (own.state_dim, own.action_dim) == (robot.state_dim, robot.action_dim)
-        return has_same_widths and {_last_part(camera) for camera in robot.cameras} <= set(own.cameras)
-
-    def named_like(self, robot: Robot) -> Self:
-        """With the dataset's names for the robot and its cameras."""
-        names = {_last_part(camera): camera for camera in robot.cameras}
-        cameras = {names.get(camera, camera): size for camera, size in self.robot.cameras.items()}
-        return dataclasses.replace(
-            self, robot=dataclasses.replace(self.robot, embodiment=robot.embodiment, cameras=cameras)
-        )
 
 
 def _last_part(key: str) -> str:
@@ -129,21 +116,22 @@ class Experiment:
             step.finish()
 
         described = self.metadata[tag]
-        state, state_groups = self._figures(described["statistics"]["state"], state_keys)
-        action, action_groups = self._figures(described["statistics"]["action"], action_keys)
+        state, state_groups = self._summary(described["statistics"], "state", state_keys)
+        action, action_groups = self._summary(described["statistics"], "action", action_keys)
         videos = {_last_part(key): described["modalities"]["video"][_last_part(key)] for key in cameras}
         robot = Robot(
             tag,
             {name: (int(video["resolution"][1]), int(video["resolution"][0])) for name, video in videos.items()},
-            len(state["mean"]),
-            len(action["mean"]),
+            state.width,
+            action.width,
             float(next(iter(videos.values()))["fps"]),
             state_groups,
             action_groups,
             takes_any_size=True,
+            unknown=("name",),
         )
-        relative = self._relative_dims(state_groups, action_groups)
-        return RobotSetup(robot, _summaries(state, action), _MOSAICS[tag], relative, preparation, tokenizer)
+        settings = {"mosaic": _MOSAICS[tag], "relative_action_dims": self._relative_dims(state_groups, action_groups)}
+        return RobotSetup(robot, {"state": state, "action": action}, settings, preparation, tokenizer)
 
     def _steps(self, tag: str) -> list[Fields]:
         """The steps that compute something, which must be those of the authors' recipes."""
@@ -173,21 +161,14 @@ class Experiment:
         step.expect("max_length", self.network["max_text_tokens"])
         return str(step.take("tokenizer_path", "google/umt5-xxl"))
 
-    def _figures(self, by_group: Mapping[str, Any], keys: Sequence[str]) -> tuple[dict[str, np.ndarray], Groups]:
-        """The groups' figures end to end, and where each group lies."""
-        parts, groups, start = [], {}, 0
-        for group in map(_last_part, keys):
-            figures = np.array([by_group[group][name] for name in _FIGURES], np.float64)
-            require(
-                figures.ndim == 2 and np.isfinite(figures).all(),
-                f"The statistics of {group} in {self.metadata_where} must be lists of finite numbers.",
-            )
-            parts.append(figures)
-            groups[group] = (start, start + figures.shape[1])
-            start += figures.shape[1]
-        return dict(zip(_FIGURES, np.concatenate(parts, axis=1), strict=True)), groups
+    def _summary(self, stored: Mapping[str, Any], kind: str, keys: Sequence[str]) -> tuple[Summary, JointGroups]:
+        """Of the groups end to end, and where each group lies."""
+        groups = {group: stored[kind][group] for group in map(_last_part, keys)}
+        lists = {name: np.concatenate([own[name] for own in groups.values()]) for name in NAMES}
+        summary = Summary.published(lists, _NORMALIZERS[kind], f"The {kind} statistics in {self.metadata_where}")
+        return summary, side_by_side({group: len(own["mean"]) for group, own in groups.items()})
 
-    def _relative_dims(self, state_groups: Groups, action_groups: Groups) -> tuple[int, ...]:
+    def _relative_dims(self, state_groups: JointGroups, action_groups: JointGroups) -> tuple[int, ...]:
         dims: list[int] = []
         for group, columns in action_groups.items():
             if group in self.relative_keys:
@@ -204,15 +185,3 @@ def _expect_keys(step: Fields, keys: Sequence[str]) -> None:
     applied = step.take("apply_to")
     if set(applied) != set(keys):
         raise step.refusal("apply_to", applied, f"it must list {brief(keys)}")
-
-
-def _summaries(state: Mapping[str, np.ndarray], action: Mapping[str, np.ndarray]) -> dict[str, Summary]:
-    """Where the two quantiles are equal, the authors leave a state unscaled, and give that one value as the action."""
-    is_flat = state["q01"] == state["q99"]
-    state_range = {"q01": np.where(is_flat, -1, state["q01"]), "q99": np.where(is_flat, 1, state["q99"])}
-    is_flat = action["q01"] == action["q99"]
-    action_range = {"q99": np.where(is_flat, action["q01"] + _WIDTH_OF_EMPTY_RANGE, action["q99"])}
-    return {
-        "state": PublishedSummary.from_figures(**{**state, **state_range}),
-        "action": PublishedSummary.from_figures(**{**action, **action_range}),
-    }

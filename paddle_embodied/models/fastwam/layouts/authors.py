@@ -4,33 +4,34 @@ Their settings are in their code. A file that has the name of one of their tasks
 """
 
 import dataclasses
-import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from paddle_embodied.backbones.wan_layout import PATCH, WanSize
-from paddle_embodied.core.config import ModelConfig
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.files import read_json
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import UNNAMED, Fields, Layout, Published, Request
-from paddle_embodied.core.sample import Robot
+from paddle_embodied.core.layouts import Layout, Origin, Published, Request
+from paddle_embodied.core.sample import UNNAMED, Robot
 from paddle_embodied.core.settings import build
-from paddle_embodied.core.statistics import PublishedSummary, Summary
-from paddle_embodied.models._wan import encoder_files
+from paddle_embodied.layouts.keys import Fields
+from paddle_embodied.layouts.wan import encoder_settings
 from paddle_embodied.models.fastwam.config import FastWamConfig
-from paddle_embodied.models.fastwam.layouts.fine_tuning import PublishedFastWam
+from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.robots.scaling import Normalizer
+from paddle_embodied.robots.statistics import NAMES, Summary
 
 _STATISTICS = "dataset_stats.json"
 _TASK = re.compile(r"(?:libero_(uncond|joint|idm)_2cam224|robotwin_(uncond|joint|idm)_3cam_384)(?:_.*)?\.pt")
-_FIGURES = ("mean", "std", "min", "max", "q01", "q99")
-_FLAT_RANGE, _STD_EPSILON = 1e-4, 1e-8  # the authors' normaliser's
+# The authors only subtract the low end of a range that is nearly empty. A range of 1 on each side does the same.
+_NORMALIZER = Normalizer(
+    1e-8, is_empty=lambda low, high: high - low < 1e-4, ends_of_empty=lambda low, _: (low - 1, low + 1)
+)
 _DEFAULT_FPS = 30.0
 
 
@@ -53,30 +54,12 @@ _TASKS = {
         Conventions(replan_steps=24),
     ),
 }
-_UNSAID = {
+_IN_CODE = {
     "variant": "uncond, joint or idm",
     "scaling": "min_max, mean_std or q99, as the training config's `norm_default_mode`",
     "view_size": "the height and width of a camera's view",
     "mosaic": "row or robotwin, as `concat_multi_camera`",
 }
-
-
-@dataclass(frozen=True)
-class _PublishedPair(PublishedFastWam):
-    """The sizes are in the large file, so they are read only once nothing else is missing."""
-
-    sizes: Callable[[int], dict[str, Any]] | None = None  # from the width of an attention head
-
-    def for_data(self, robots: Sequence[Robot], config: ModelConfig) -> Self:
-        """Training needs nothing more than the weights: the run's own settings stand where the files are silent."""
-        assert isinstance(config, FastWamConfig) and self.sizes is not None
-        known = list(self.robots)
-        if known and not known[0].cameras:
-            known = [dataclasses.replace(known[0], cameras=robots[0].cameras)]
-        model = {**self.model, **self.sizes(config.video.head_size)}
-        missing = {key: meaning for key, meaning in self.missing.items() if not key.startswith("model.")}
-        settled = dataclasses.replace(self, model=model, robots=known, missing=missing)
-        return PublishedFastWam.for_data(settled, robots, config)
 
 
 class AuthorsLayout(Layout):
@@ -86,11 +69,11 @@ class AuthorsLayout(Layout):
         files = folder.glob("*.pt")
         return any(map(_TASK.fullmatch, files)) or bool(files and folder.glob(f"*{_STATISTICS}"))
 
-    def read(self, folder: Folder, request: Request) -> Published:
+    def read(self, folder: Folder, request: Request) -> Origin:
         file, given = _chosen_file(folder, request), request.robot
         task = _task_of(file)
         model = dict(task.model)
-        missing = {f"model.{key}": text for key, text in _UNSAID.items() if key not in {**model, **request.model}}
+        missing = {f"model.{key}": text for key, text in _IN_CODE.items() if key not in {**model, **request.model}}
         cameras = given.cameras or task.cameras
         if not cameras:
             missing["robot.cameras"] = "the cameras' names, in the order that the policy was trained with"
@@ -101,17 +84,16 @@ class AuthorsLayout(Layout):
         views = dict.fromkeys(cameras, (224, 224))
         robot = Robot(UNNAMED, views, state_dim, action_dim, given.fps or _DEFAULT_FPS, takes_any_size=True)
         for name in ("vae", "text"):
-            model |= encoder_files.encoder_settings(name, folder, request, None)
-        sizes = functools.partial(_sizes, folder, file, request)
-        if not missing:
-            model |= sizes(build(WanSize, request.model.get("video", {}), "model.video").head_size)
-        return _PublishedPair(
-            model,
-            weights=file,
-            robots=[dataclasses.replace(robot, conventions=task.conventions)],
-            statistics={UNNAMED: summaries} if summaries else {},
-            missing=missing,
-            sizes=sizes,
+            model |= encoder_settings(name, folder, request, None)
+        video = request.run.video if isinstance(request.run, FastWamConfig) else None
+        if video:  # the run's own settings stand where the files are silent
+            missing = {key: meaning for key, meaning in missing.items() if not key.startswith("model.")}
+        if video or not missing:  # the sizes are in the large file, so they are read last
+            video = video or build(WanSize, request.model.get("video", {}), "model.video")
+            model |= _sizes(folder, file, request, video.head_size)
+        robot = dataclasses.replace(robot, conventions=task.conventions, unknown=() if cameras else ("cameras",))
+        return Published(
+            model, file, robots=[robot], statistics={UNNAMED: summaries} if summaries else {}, missing=missing
         )
 
 
@@ -147,20 +129,12 @@ def _read_statistics(folder: Folder, file: str, named: str | None) -> dict[str, 
 def _summary(groups: Any, where: str) -> Summary:
     """Joins the groups of dimensions in the file's order, as the authors' code does."""
     try:
-        figures = {
-            name: np.concatenate([np.asarray(group[f"global_{name}"], np.float64) for group in groups.values()])
-            for name in _FIGURES
-        }
-        is_sound = np.ndim(figures["mean"]) == 1 and np.isfinite(np.stack(list(figures.values()))).all()
+        lists = {name: np.concatenate([group[f"global_{name}"] for group in groups.values()]) for name in NAMES}
     except (AttributeError, KeyError, TypeError, ValueError):
-        is_sound = False
-    require(is_sound, f"{where} must give each group the lists {brief(f'global_{name}' for name in _FIGURES)}.")
-    figures["std"] += _STD_EPSILON
-    # The authors only subtract the low end of a range that is nearly empty. A range of 1 on each side does the same.
-    for low, high in (("min", "max"), ("q01", "q99")):
-        start, is_flat = figures[low], figures[high] - figures[low] < _FLAT_RANGE
-        figures[low], figures[high] = np.where(is_flat, start - 1, start), np.where(is_flat, start + 1, figures[high])
-    return PublishedSummary.from_figures(**figures)
+        raise UserError(
+            f"{where} must give each group the lists {brief(f'global_{name}' for name in NAMES)}."
+        ) from None
+    return Summary.published(lists, _NORMALIZER, where)
 
 
 def _sizes(folder: Folder, file: str, request: Request, head_size: int) -> dict[str, Any]:

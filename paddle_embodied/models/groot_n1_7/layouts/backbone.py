@@ -9,8 +9,10 @@ from typing import Any
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import Folder, open_folder
-from paddle_embodied.core.layouts import Export, Fields, cannot_express
+from paddle_embodied.core.layouts import Export, cannot_express
 from paddle_embodied.core.text import FileTokenizer
+from paddle_embodied.layouts.keys import NEEDED, Fields, read_keys, section, write_keys
+from paddle_embodied.layouts.transformers import LLAMA, QWEN3_VISION
 from paddle_embodied.models._groot.views import minimum_in_effect
 from paddle_embodied.models.groot_n1_7.config import GrootN17Config
 
@@ -33,25 +35,8 @@ _CHAT_TEMPLATE = (
     "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
     "{% endfor %}{{ '<|im_end|>\\n' }}"
 )
-# Our setting -> its key in transformers
-_TEXT_KEYS = {
-    "width": "hidden_size",
-    "heads": "num_attention_heads",
-    "key_heads": "num_key_value_heads",
-    "head_size": "head_dim",
-    "mlp": "intermediate_size",
-    "epsilon": "rms_norm_eps",
-}
-_VISION_KEYS = {
-    "layers": "depth",
-    "width": "hidden_size",
-    "heads": "num_heads",
-    "mlp": "intermediate_size",
-    "patch": "patch_size",
-    "temporal_patch": "temporal_patch_size",
-    "merge": "spatial_merge_size",
-    "deepstack": "deepstack_visual_indexes",
-}
+_TEXT_KEYS = [key._replace(default=NEEDED) for key in LLAMA if key.ours != "layers"]
+_VISION_KEYS = [key._replace(default=NEEDED) for key in QWEN3_VISION]
 
 
 def find(folder: Folder, name: str) -> str:
@@ -88,18 +73,18 @@ def read_sizes(location: str) -> dict[str, Any]:
             "vocab_size": PUBLISHED.vocab_size,
         }
     folder, _ = open_folder(location, "backbone of the policy")
-    config = Fields(folder.read_json("config.json"), folder.location("config.json"))
+    config = Fields.of(folder, "config.json")
     config.expect("model_type", "qwen3_vl")
-    text, vision = (Fields(config.take(key), f"`{key}` in {config.where}") for key in ("text_config", "vision_config"))
+    text, vision = section(config, "text_config"), section(config, "vision_config")
     rope = Fields(text.take("rope_parameters", None) or text.take("rope_scaling"), f"The rotary part of {text.where}")
     rope.expect("rope_type", "default")
     text.expect("hidden_act", "silu")
     text.expect("attention_bias", False)
     vision.expect("hidden_act", "gelu_pytorch_tanh")
-    language = {ours: text.take(theirs) for ours, theirs in _TEXT_KEYS.items()}
+    language = read_keys(text, _TEXT_KEYS)
     language["rope_base"] = rope.take("rope_theta", None) or text.take("rope_theta")
     language["rope_sections"] = rope.take("mrope_section")
-    tower = {ours: vision.take(theirs) for ours, theirs in _VISION_KEYS.items()}
+    tower = read_keys(vision, _VISION_KEYS)
     tower["position_side"] = math.isqrt(vision.take("num_position_embeddings"))
     return {"language": language, "vision": tower, "vocab_size": text.take("vocab_size")}
 
@@ -109,7 +94,7 @@ def read_min_pixels(location: str, edge: int, sizes: dict[str, Any]) -> int:
     if _names_cosmos(location) and edge >= PUBLISHED.image_edge:
         return 0
     folder, _ = open_folder(tokenizer_location(location), "image processor of the policy")
-    options = Fields(folder.read_json("preprocessor_config.json"), folder.location("preprocessor_config.json"))
+    options = Fields.of(folder, "preprocessor_config.json")
     for key in ("image_mean", "image_std"):
         options.expect(key, [0.5, 0.5, 0.5])
     for key in ("do_resize", "do_rescale", "do_normalize"):
@@ -162,13 +147,13 @@ def _is_cosmos(config: GrootN17Config) -> bool:
 def _transformers_config(config: GrootN17Config) -> dict[str, Any]:
     language, vision = config.language, config.vision
     sections = language.rope_sections or (language.head_size // 2, 0, 0)
-    text = {theirs: getattr(language, ours) for ours, theirs in _TEXT_KEYS.items()} | {
+    text = write_keys(language, _TEXT_KEYS) | {
         "num_hidden_layers": language.layers,
         "vocab_size": config.vocab_size,
         "rope_theta": language.rope_base,
         "rope_scaling": {"rope_type": "default", "mrope_section": sections, "mrope_interleaved": True},
     }
-    tower = {theirs: getattr(vision, ours) for ours, theirs in _VISION_KEYS.items()}
+    tower = write_keys(vision, _VISION_KEYS)
     tower |= {"num_position_embeddings": vision.position_side**2, "out_hidden_size": language.width}
     return {"model_type": "qwen3_vl", "text_config": text, "vision_config": tower, "tie_word_embeddings": True}
 

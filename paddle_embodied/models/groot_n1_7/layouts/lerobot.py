@@ -2,123 +2,182 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from paddle_embodied.core.config_files import merge
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.errors import UserError, brief, require
+from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import Folder, open_folder
-from paddle_embodied.core.layouts import Export, Fields, Published, Request, WritableLayout
-from paddle_embodied.core.statistics import PublishedSummary, Summary
-from paddle_embodied.models._groot.config import EmbodimentConfig
-from paddle_embodied.models._groot.embodiments import NEW_TAG
-from paddle_embodied.models._groot.layouts.matching import TaggedPolicy, camera_for, non_default
-from paddle_embodied.models._groot.layouts.network import read_network, read_ramp
+from paddle_embodied.core.layouts import Export, Origin, Request
+from paddle_embodied.layouts.keys import Always, Fields, Fixed, Key, read_keys, says, write_keys
+from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
+from paddle_embodied.layouts.lerobot.normalizer import ACTION, STATE, normalization_mapping
+from paddle_embodied.layouts.lerobot.reading import SavedPolicy
+from paddle_embodied.layouts.lerobot.steps import LAYOUT, RENAME, TO_BATCH, TO_DEVICE, Step, StoredStep
+from paddle_embodied.layouts.lerobot.writing import NewPolicy
+from paddle_embodied.layouts.transformers import finish_config
+from paddle_embodied.models._groot.embodiments import NEW_TAG, EmbodimentConfig
+from paddle_embodied.models._groot.family import Groot
+from paddle_embodied.models._groot.layouts.descriptions import Described, describe
+from paddle_embodied.models._groot.layouts.network import network_config, ramp_keys, read_network, read_ramp
+from paddle_embodied.models._groot.layouts.nvidia import keeps_statistics
 from paddle_embodied.models._groot.layouts.processor_files import read_image_settings
-from paddle_embodied.models._groot.layouts.tagged_robots import RANGES, Rules, TaggedRobot, read_robot, width_of
-from paddle_embodied.models._lerobot.normalizer import ACTION, STATE
-from paddle_embodied.models._lerobot.reading import SavedPolicy, is_lerobot_folder
-from paddle_embodied.models._lerobot.steps import StoredStep
-from paddle_embodied.models._transformers import finish_config
-from paddle_embodied.models.groot_n1_7.config import TAGS
+from paddle_embodied.models._groot.layouts.tagged_robots import Rules, TaggedRobot, read_robot, width_of
+from paddle_embodied.models.groot_n1_7.config import TAGS, GrootN17Config
 from paddle_embodied.models.groot_n1_7.layouts import backbone
-from paddle_embodied.models.groot_n1_7.layouts.lerobot_export import BASE, DECODE, ENCODE, PACK, write_policy
-from paddle_embodied.models.groot_n1_7.layouts.nvidia import GrootN17Layout
+from paddle_embodied.models.groot_n1_7.layouts.nvidia import GrootN17Layout, backbone_keys
+from paddle_embodied.robots.matching import camera_for, camera_key
+from paddle_embodied.robots.scaling import READS, Normalizer
+from paddle_embodied.robots.statistics import Summary
 
 logger = logging.getLogger(__name__)
-
-UNPACK = "groot_action_unpack_unnormalize_v2"
-_IRRELEVANT_KEYS = (
-    *("tune_llm", "tune_visual", "tune_projector", "tune_diffusion_model", "tune_vlln", "tune_top_llm_layers"),
-    *("optimizer_lr", "optimizer_betas", "optimizer_eps", "optimizer_weight_decay", "optimizer_fused", "warmup_ratio"),
-    *("use_bf16", "model_params_fp32", "use_flash_attention"),
-    # The steps hold what these meant when the policy was set up.
-    *("max_state_dim", "max_action_dim", "use_relative_actions", "relative_exclude_joints"),
-    # LeRobot keeps these only so that older files still parse.
-    *("image_size", "lora_rank", "lora_alpha", "lora_dropout", "lora_full_model", "video_backend", "dataset_paths"),
-    *("balance_dataset_weights", "balance_trajectory_weights", "output_dir", "save_steps", "max_steps", "batch_size"),
-    *("dataloader_num_workers", "report_to", "resume"),
+BASE = "nvidia/GR00T-N1.7-3B"
+PACK, ENCODE = "groot_n1_7_pack_inputs_v1", "groot_n1_7_vlm_encode_v1"
+DECODE, UNPACK = "groot_n1_7_action_decode_v1", "groot_action_unpack_unnormalize_v2"
+_OWN_BASE = "base_model"
+_SMALL_TENSOR = "action_head.vlln.weight"
+_PACK_KEYS = (
+    Key("formalize_language", "formalize_language", True),
+    Key("clip_outliers", "clip_outliers", True),
+    Fixed("state_horizon", 1, written=True),
+    Fixed("video_horizon", 1, None, written=True),
+    Fixed("language_key", "task", written=True),
+    Fixed("normalize_min_max", True, written=True),
+    # These concern training, in which LeRobot pads and scales the targets. The decoding step has its own copies.
+    "action_horizon valid_action_horizon max_state_dim max_action_dim state_dropout_prob use_percentiles raw_stats",
+    "modality_config",
 )
 
 
-class LeRobotLayout(WritableLayout):
-    name = "lerobot"
+class GrootLeRobotLayout(LeRobotLayout):
+    policy_type = "groot"
+    before = (RENAME, TO_BATCH, PACK, ENCODE, TO_DEVICE)
+    after = (DECODE, UNPACK, TO_DEVICE)
+    table = (
+        Always("default_instruction", GrootN17Config.default_instruction),
+        "tune_llm tune_visual tune_projector tune_diffusion_model tune_vlln tune_top_llm_layers warmup_ratio use_bf16",
+        "model_params_fp32 use_flash_attention",
+        # The steps hold what these meant when the policy was set up.
+        "max_state_dim max_action_dim use_relative_actions relative_exclude_joints",
+        # LeRobot keeps these only so that older files still parse.
+        "image_size lora_rank lora_alpha lora_dropout lora_full_model video_backend dataset_paths output_dir resume",
+        "balance_dataset_weights balance_trajectory_weights save_steps max_steps batch_size dataloader_num_workers",
+        "report_to",
+    )
 
-    def recognises(self, folder: Folder) -> bool:
-        return is_lerobot_folder(folder, "groot")
-
-    def read(self, folder: Folder, request: Request) -> Published:
-        # The cameras are named below, because their order is the pack step's and not the config's.
-        saved = SavedPolicy(
-            folder, dataclasses.replace(request, robot=dataclasses.replace(request.robot, cameras=None))
-        )
-        config = saved.config
+    def read(self, folder: Folder, request: Request) -> Origin:
         require(
-            config.take("tokenizer_assets_repo", None) is None,
-            f"{folder} holds GR00T N1.5. Only N1.6 and N1.7 are supported.",
+            not says(folder, "tokenizer_assets_repo"), f"{folder} holds GR00T N1.5. Only N1.6 and N1.7 are supported."
         )
         require(
             not request.robot.statistics, f"{folder} keeps its statistics in its steps. Leave robot.statistics out."
         )
-        config.ignore(*_IRRELEVANT_KEYS)
-        model = _read_base(folder, config.take("base_model_path", None) or BASE) | read_ramp(config)
+        return super().read(folder, request).replace(keeps_statistics=keeps_statistics(request, True))
+
+    def camera_features(self, saved: SavedPolicy) -> Sequence[str]:
+        """Those that the pack step's keys match, in that order. If they match none, all of them, sorted."""
+        keys = saved.required(PACK).take("video_modality_keys", None) or ()
+        matched = [camera_for(key, saved.cameras, EmbodimentConfig.camera_aliases) for key in keys]
+        return [feature for feature in matched if feature] or sorted(saved.cameras)
+
+    def complete(self, saved: SavedPolicy) -> None:
+        config, folder, model = saved.config, saved.folder, saved.model
+        config.ignore("tokenizer_assets_repo")
+        model |= _read_base(folder, config.take("base_model_path", None) or BASE) | read_ramp(config)
         model["inference_steps"] = config.take("num_inference_timesteps", None) or model["inference_steps"]
         tag = config.take("embodiment_tag", NEW_TAG)
-        converts_gripper = _converts_gripper(config, tag)
+        # A run learns the data's own gripper values, and so returns those.
+        converts_gripper = _converts_gripper(config, tag) and not saved.request.run
         # LeRobot takes the 50 steps that N1.5 had for 40.
         chunk, executed = (
-            40 if n == 50 else n for n in (config.take("chunk_size", 40), config.take("n_action_steps", 40))
+            40 if n == 50 else n for n in (config.take(key, 40) for key in ("chunk_size", "n_action_steps"))
         )
-        pack, encode = saved.preprocessor.take_required(PACK), saved.preprocessor.take_required(ENCODE)
-        if pack is None or encode is None:  # weights alone, which can only be trained further
-            config.finish()
-            missing = {"robot.statistics": "not enough here: the folder needs its policy_preprocessor.json"}
-            return Published(model, tokenizer=backbone.COSMOS, missing=missing)
-
-        location = backbone.find(folder, encode.config.take("model_name", backbone.COSMOS))
-        model |= _read_views(encode.config)
+        if not saved.has_steps:  # weights alone, which can only be trained further
+            saved.tokenizer = backbone.COSMOS
+            saved.missing["robot.statistics"] = "not enough here: the folder needs its policy_preprocessor.json"
+            return
+        location = backbone.find(folder, saved.required(ENCODE).take("model_name", backbone.COSMOS))
+        saved.tokenizer = backbone.tokenizer_location(location)
+        model |= _read_views(saved.required(ENCODE)) | read_keys(saved.required(PACK), _PACK_KEYS)
         model["min_image_pixels"] = backbone.read_min_pixels(location, model["image_edge"], model)
-        model |= {key: pack.config.take(key, True) for key in ("formalize_language", "clip_outliers")}
-        model["scaling"], tagged = _read_robot(saved, pack)
+        model["scaling"], tagged = _read_robot(saved, saved.steps[PACK])
         horizon = min(chunk, tagged.settings.horizon or chunk, model["action_horizon"])
         if converts_gripper:
             _check_gripper(tagged, saved)
-        settings = dataclasses.replace(tagged.settings, horizon=horizon, libero_gripper=converts_gripper)
-        cameras = _cameras(saved, pack.config.take("video_modality_keys", None), request.robot.cameras)
-        tagged = dataclasses.replace(tagged, cameras=tuple(cameras), settings=settings)
-        saved.robot = dataclasses.replace(
-            saved.robot, cameras=cameras, state_groups=tagged.state_groups, action_groups=tagged.action_groups
-        )
-        conventions = Conventions(
-            gripper="native" if converts_gripper else None,
-            replan_steps=min(executed, horizon, 8 if tag == "libero_sim" else horizon),
-        )
-        model["embodiment"] = non_default(settings)
-        published = saved.finish(model, tagged.summaries, backbone.tokenizer_location(location), conventions)
-        own_tag = str(settings.tag)
-        slots = TAGS.slots | {own_tag: settings.slot or 0}
-        return TaggedPolicy(
-            **vars(published), tagged={own_tag: tagged}, slots=slots, own_tag=own_tag, chosen=request.model
-        )
+            saved.conventions["gripper"] = "native"
+        model["embodiment"] = dataclasses.asdict(tagged.settings) | {
+            "horizon": horizon,
+            "libero_gripper": converts_gripper,
+        }
+        model["replan_steps"] = min(executed, horizon, 8 if tag == "libero_sim" else horizon)
+        saved.change_robot(state_groups=tagged.state_groups, action_groups=tagged.action_groups)
+        saved.summaries = tagged.summaries
 
-    def write(self, export: Export, folder: Path) -> None:
-        write_policy(export, folder)
+    def write_extras(self, new: NewPolicy) -> None:
+        family, config, name = new.family, new.config, new.robot.embodiment
+        own, horizon, tag = family.settings(name), family.horizon(new.robot), family.tag(name)
+        described = describe(family, name, new.summaries, LAYOUT)
+        _check(new, described)
+        location = backbone.write_backbone(new.export, new.folder, LAYOUT)
+        gripper, is_relative = "libero" if own.libero_gripper else None, bool(own.relative_groups)
+        widths = {"max_state_dim": family.width("state"), "max_action_dim": family.width("action")}
+        new.rename_cameras([f"observation.images.{camera_key(camera)}" for camera in new.robot.active_cameras])
+        new.keys |= (
+            widths
+            | ramp_keys(config.rtc)
+            | {
+                "base_model_path": _write_base(new.export, new.folder, location),
+                "embodiment_tag": tag,
+                "action_decode_transform": gripper or "none",
+                "chunk_size": horizon,
+                "n_action_steps": horizon,
+                "num_inference_timesteps": config.inference_steps,
+                "use_relative_actions": is_relative,
+                "normalization_mapping": normalization_mapping("identity"),
+            }
+        )
+        shared = {
+            "raw_stats": described.statistics,
+            "modality_config": described.modalities,
+            "use_percentiles": config.scaling == "q99",
+        }
+        pack = write_keys(config, _PACK_KEYS) | {
+            "action_horizon": config.action_horizon,
+            "valid_action_horizon": horizon,
+            "embodiment_tag": tag,
+            "embodiment_mapping": {**TAGS.first, tag: new.embodiment.slot},
+            "state_dropout_prob": config.state_dropout,
+            "video_modality_keys": described.modalities["video"]["modality_keys"],
+        }
+        decode = {
+            "env_action_dim": new.robot.action_dim,
+            "use_relative_action": is_relative,
+            "action_decode_transform": gripper,
+        }
+        new.steps |= {
+            PACK: Step(pack | widths | shared, _pack_statistics(described, config.scaling)),
+            ENCODE: Step(_view_options(config, location)),
+            DECODE: Step(decode | shared),
+            UNPACK: None,
+        }
+        new.tensors = {f"_groot_model.{key}": tensor for key, tensor in new.tensors.items()}
+        del new.tensors["_groot_model.backbone.model.model.language_model.embed_tokens.weight"]  # it is `lm_head` there
 
 
 def _read_base(folder: Folder, name: str) -> dict[str, Any]:
     """LeRobot builds the network from the base model's `config.json`, and its own config has no sizes."""
     try:
         base, _ = open_folder(backbone.find(folder, name), "base model")
-        config = Fields(base.read_json("config.json"), base.location("config.json"))
+        config = Fields.of(base, "config.json")
     except UserError as error:
         logger.warning(f"The sizes of {BASE} are assumed, because the policy's base model cannot be read. {error}")
         sizes = dataclasses.asdict(backbone.PUBLISHED)
         return {key: sizes[key] for key in ("vision", "action_horizon", "inference_steps")}
-    model = read_network(config, GrootN17Layout.default_sizes)
+    model = read_network(config, GrootN17Layout.sizes, GrootN17Layout.head_layers)
     # In one of our exports, the backbone's folder is beside the base model's.
     location = backbone.find(base, backbone.find(folder, config.take("model_name", backbone.COSMOS)))
     sizes = backbone.read_sizes(location)
@@ -157,41 +216,24 @@ def _read_views(options: Fields) -> dict[str, Any]:
     return settings | {"stretch_to_square": stretches, "pad_to_square": options.take("letter_box_transform", False)}
 
 
-def _cameras(saved: SavedPolicy, keys: list[str] | None, names: tuple[str, ...] | None) -> dict[str, tuple[int, int]]:
-    """Those that the pack step's keys match, in that order. If they match none, all of them, sorted."""
-    matched = [camera_for(key, saved.camera_features) for key in keys or ()]
-    features = [feature for feature in matched if feature] or sorted(saved.camera_features)
-    sent = [saved.client_names.get(feature, feature) for feature in features]
-    require(len(names or ()) <= len(sent), f"robot.cameras names more cameras than the policy's: {brief(sent)}.")
-    return dict(zip(names or sent, (saved.robot.cameras[name] for name in sent), strict=False))
-
-
 def _read_robot(saved: SavedPolicy, pack: StoredStep) -> tuple[str, TaggedRobot]:
     """The scaling, and the robot without its cameras."""
     options = pack.config
-    options.expect("state_horizon", 1)
-    options.expect("video_horizon", 1, None)
-    options.expect("language_key", "task")
-    options.expect("normalize_min_max", True)
-    # These concern training, in which LeRobot pads and scales the targets. The decoding step has its own copies.
-    options.ignore("action_horizon", "valid_action_horizon", "max_state_dim", "max_action_dim", "state_dropout_prob")
-    options.ignore("use_percentiles", "raw_stats", "modality_config")
     tag = options.take("embodiment_tag", NEW_TAG)
     slot = options.take("embodiment_mapping", TAGS.first).get(tag, 0)
     state_dim, action_dim = saved.robot.state_dim, saved.robot.action_dim
 
-    if decode := saved.postprocessor.take(DECODE):
+    if decode := saved.steps.get(DECODE):
         options = decode.config
         options.ignore("action_decode_transform")
         scaling = "q99" if options.take("use_percentiles", False) else "min_max"
         rules = Rules(
-            options.take("use_relative_action", False), sin_cos=False, mean_std=False, merges_close_limits=False
+            options.take("use_relative_action", False), sin_cos=False, mean_std=False, normalizer=Normalizer()
         )
         tagged = read_robot(tag, slot, options.take("modality_config"), options.take("raw_stats"), rules, options.where)
     else:
-        unpack = saved.postprocessor.take_required(UNPACK)
-        require(unpack, f"{saved.folder} has no policy_postprocessor.json. Is the download complete?")
-        assert unpack is not None
+        require(UNPACK in saved.steps, f"{saved.folder} has no step that decodes actions. Is the download complete?")
+        unpack = saved.steps[UNPACK]
         options, scaling = unpack.config, "min_max"
         options.expect("normalize_min_max", True)
         options.ignore("libero_gripper_action", "libero_gripper_binarize")
@@ -221,7 +263,73 @@ def _stored_summary(
     low, high = np.zeros(width), np.ones(width)  # LeRobot's range for columns that the file lacks
     count = min(width, stored["min"].size)
     low[:count], high[:count] = stored["min"].ravel()[:count], stored["max"].ravel()[:count]
-    require(np.isfinite([low, high]).all(), f"{step.config.where} has statistics for {feature} that are not finite.")
-    others: Mapping[str, np.ndarray] = stored if described is None else vars(described)
-    figures = {name: values for name, values in others.items() if values.shape == (width,)}
-    return PublishedSummary.from_figures(**figures | dict(zip(RANGES[scaling], (low, high), strict=True)))
+    others = stored if described is None else described.by_name
+    lists = {name: values for name, values in others.items() if values.shape == (width,) and np.isfinite(values).all()}
+    lists |= dict(zip(READS[scaling], (low, high), strict=True))
+    return Summary.published(lists, Normalizer(), f"The statistics for {feature} in {step.config.where}")
+
+
+def _check(new: NewPolicy, described: Described) -> None:
+    robot, own = new.robot, new.family.settings(new.robot.embodiment)
+    last_group = described.modalities["action"]["modality_keys"][-1]
+    new.refuse(
+        {
+            **{
+                f"model.embodiment.{key}": getattr(own, key)
+                for key in ("mean_std_state", "mean_std_action", "sin_cos_state")
+            },
+            **{
+                f"model.embodiment.{kind}_groups that leaves columns out or reorders them": not own.groups(
+                    robot, kind
+                ).is_whole
+                for kind in ("state", "action")
+            },
+            "model.embodiment.libero_gripper, unless the last action group is named gripper": own.libero_gripper
+            and last_group != "gripper",
+            "a horizon of 50, which LeRobot changes to 40": new.family.horizon(robot) == 50,
+            "cameras of different sizes, because LeRobot stacks their frames": len(set(new.cameras.values())) > 1,
+        }
+    )
+
+
+def _write_base(export: Export, folder: Path, location: str) -> str:
+    """LeRobot builds the network from a base model in NVIDIA's layout. For unpublished sizes, one is written."""
+    family: Groot = export.model
+    config, published = family.config, backbone.PUBLISHED
+    ours = (dataclasses.replace(config.head, dropout=published.head.dropout), config.language, config.action_horizon)
+    has_published_sizes = ours == (published.head, published.language, published.action_horizon)
+    if location == backbone.COSMOS and has_published_sizes and not family.reshaped_tensors:
+        return BASE
+    (folder / _OWN_BASE).mkdir()
+    values = network_config(family, GrootN17Layout.model_type) | backbone_keys(location, config)
+    write_json(folder / _OWN_BASE / "config.json", values)
+    # LeRobot wants a file of weights here, and then replaces all of them with the policy's.
+    export.save_tensors(folder / _OWN_BASE / "model.safetensors", {_SMALL_TENSOR: export.tensors[_SMALL_TENSOR]})
+    path = export.destination / _OWN_BASE
+    logger.warning(
+        f"The sizes are not those of {BASE}, so `base_model_path` is {path}. Change it if you move the export."
+    )
+    return str(path)
+
+
+def _view_options(config: GrootN17Config, location: str) -> dict[str, Any]:
+    return {
+        "model_name": location,
+        "image_crop_size": None,
+        "image_target_size": [config.image_edge] * 2,
+        "shortest_image_edge": config.image_edge,
+        "crop_fraction": config.crop_fraction,
+        "use_albumentations": not config.stretch_to_square,
+        "letter_box_transform": config.pad_to_square,
+        "device": "cpu",
+    }
+
+
+def _pack_statistics(described: Described, scaling: str) -> dict[str, np.ndarray]:
+    """The pack step's file. Its `min` and `max` are the range that is scaled by, even if they are percentiles."""
+    sources = dict(zip(("min", "max", "mean", "std"), (*READS[scaling], "mean", "std"), strict=True))
+    return {
+        f"{feature}.{name}": np.concatenate([group[source] for group in described.statistics[kind].values()], dtype="f")
+        for kind, feature in (("state", STATE), ("action", ACTION))
+        for name, source in sources.items()
+    }

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import Export, Fields, cannot_express
+from paddle_embodied.core.layouts import Export, cannot_express
+from paddle_embodied.layouts.keys import Fields
+from paddle_embodied.models._groot.layouts.network import size_keys
 from paddle_embodied.models._groot.layouts.nvidia import NvidiaLayout
 from paddle_embodied.models.groot_n1_7.config import TAGS, GrootN17Config
 from paddle_embodied.models.groot_n1_7.layouts import backbone
@@ -22,13 +24,7 @@ class GrootN17Layout(NvidiaLayout):
     model_type = "Gr00tN1d7"
     tags = TAGS
     pretraining_tags = frozenset(tag for tag in TAGS.first if tag.startswith(("oxe_droid", "xdof", "real_")))
-    default_sizes: ClassVar[Mapping[str, int]] = {
-        "select_layer": 12,
-        "num_layers": 16,
-        "action_horizon": 40,
-        "max_state_dim": 132,
-        "max_action_dim": 132,
-    }
+    sizes, head_layers = size_keys(language_layers=12, horizon=40, width=132), 16
     keeps_statistics = False
 
     def read_backbone(self, folder: Folder, config: Fields, model: Mapping[str, Any]) -> tuple[dict[str, Any], str]:

@@ -9,40 +9,47 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from paddle_embodied.core.config import ModelConfig
-from paddle_embodied.core.conventions import Conventions
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.files import read_json, write_json
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import (
-    UNNAMED,
-    Export,
-    Fields,
-    Published,
-    Request,
-    RobotSettings,
-    WritableLayout,
-)
-from paddle_embodied.core.sample import Robot
-from paddle_embodied.core.statistics import Summary
+from paddle_embodied.core.layouts import Export, Origin, Published, Request, RobotSettings, WritableLayout
+from paddle_embodied.core.sample import UNNAMED, Robot
 from paddle_embodied.core.text import FileTokenizer, Tokenizer
-from paddle_embodied.models.pi05 import aloha
+from paddle_embodied.layouts.keys import Fields, says, section
+from paddle_embodied.models.pi05.aloha import ALOHA_WIDTH
 from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config
-from paddle_embodied.models.pi05.layouts import limits, openpi_statistics, own_settings, sizes
-from paddle_embodied.models.pi05.layouts.openpi_statistics import Figures
-from paddle_embodied.models.pi05.layouts.sizes import WEIGHTS
+from paddle_embodied.models.pi05.layouts.common import (
+    WEIGHTS,
+    check_expressible,
+    read_sizes,
+    warn_of_other_resizing,
+    warn_of_other_sizes,
+    with_own_file,
+    write_own_file,
+)
+from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.robots.scaling import Normalizer, Scale, Scaling
+from paddle_embodied.robots.statistics import Summaries, Summary
 
 logger = logging.getLogger(__name__)
 
 _CONFIG = "config.json"  # openpi's converter writes it, and its loader does not read it
 _STATISTICS = "norm_stats.json"
 _CAMERA_SLOTS, _IMAGE_SIZE, _DEFAULT_FPS = 3, 224, 30.0
+_KEYS = {"state": "state", "action": "actions"}  # our name -> openpi's
+_NAMES = ("mean", "std", "q01", "q99")
+OPENPI = Normalizer(std_epsilon=1e-6, range_epsilon=1e-6)
+# A state at rest on its centre scales to 0, which is the edge of a bin. Rounding must not put it in the bin below.
+_NUDGE = 1e-9
+# We give the model 0 for a state dimension that never moved in training. This spread takes any value within 4,096 of
+# its own into the same bin. A wider one would lose digits, since openpi scales the state back for relative actions.
+_FLAT_SPREAD, _HALF_BIN = 2.0**20, 1 / 256
 _ALWAYS = {"scaling": "q99", "prompt_format": "openpi", "resize_method": "bilinear_8bit", "float32_times": True}
-_UNSAID = {
+_IN_CODE = {
     "action_horizon": "`action_horizon` in the openpi config that it was trained with",
     "state_in_prompt": "that config's `discrete_state_input`, true or false",
     "relative_action_dims": "the dimensions that its `DeltaActions` masks, or [] if it has none",
@@ -55,12 +62,12 @@ class _NamedConfig:
     """One of openpi's own configs, which `robot.embodiment` may name."""
 
     asset: str
-    model: Mapping[str, Any]  # the settings in `_UNSAID`
+    model: Mapping[str, Any]  # the settings in `_IN_CODE`
     robot: RobotSettings
 
 
 def _model(horizon: int, has_state: bool, relative: Sequence[int] = (), adapt_to_pi: bool = False) -> dict[str, Any]:
-    return dict(zip(_UNSAID, (horizon, has_state, list(relative), adapt_to_pi), strict=True))
+    return dict(zip(_IN_CODE, (horizon, has_state, list(relative), adapt_to_pi), strict=True))
 
 
 _NAMED_CONFIGS = {
@@ -84,31 +91,6 @@ _NAMED_CONFIGS = {
 }
 
 
-def _summaries(figures: Mapping[str, Figures], robot: Robot) -> dict[str, Summary]:
-    """Empty unless the figures have the robot's widths, or are padded from those with zeros."""
-    widths = {"state": robot.state_dim, "action": robot.action_dim}
-    for kind, width in widths.items():
-        if len(figures[kind]["mean"]) < width or np.any(figures[kind]["mean"][width:]):
-            return {}
-    return {kind: openpi_statistics.to_summary(figures[kind], width) for kind, width in widths.items()}
-
-
-@dataclass(frozen=True)
-class _OpenpiPolicy(Published):
-    assets: Mapping[str, Mapping[str, Figures]] = dataclasses.field(default_factory=dict)  # by asset id
-
-    def for_data(self, robots: Sequence[Robot], config: ModelConfig) -> Self:
-        """Where no cameras are named, a robot is known by its widths, or among several assets by its name."""
-        if self.robots[0].cameras:
-            return super().for_data(robots, config)
-        statistics = {}
-        for robot in robots:
-            asset = next(iter(self.assets)) if len(self.assets) == 1 else robot.embodiment
-            if asset in self.assets and (summaries := _summaries(self.assets[asset], robot)):
-                statistics[robot.embodiment] = summaries
-        return dataclasses.replace(self, robots=[], statistics=statistics)
-
-
 def _is_orbax(folder: Folder) -> bool:
     markers = ("params/_METADATA", "params/manifest.ocdbt", "manifest.ocdbt")
     return not folder.has(WEIGHTS) and any(map(folder.has, markers))
@@ -122,79 +104,76 @@ class OpenpiLayout(WritableLayout):
             return True
         if not folder.has(WEIGHTS):
             return False
-        config = folder.read_json(_CONFIG) if folder.has(_CONFIG) else {}
-        if not isinstance(config, dict) or "type" in config:  # LeRobot's
+        if says(folder, "type"):  # LeRobot's
             return False
-        if not ("paligemma_variant" in config or folder.has("assets") or folder.has("metadata.pt")):
+        if not (says(folder, "paligemma_variant") or folder.has("assets") or folder.has("metadata.pt")):
             return False
         return any(name.startswith("paligemma_with_expert.") for name in folder.tensor_shapes(WEIGHTS))
 
-    def read(self, folder: Folder, request: Request) -> Published:
+    def read(self, folder: Folder, request: Request) -> Origin:
         require(
             not _is_orbax(folder),
             f"{folder} is an Orbax checkpoint of JAX weights. If it is openpi's π0.5, convert it there with `uv run "
             "examples/convert_jax_model_to_pytorch.py --checkpoint_dir CHECKPOINT --config_name NAME --output_path OUT "
             "--precision float32`, copy the checkpoint's assets/ into OUT, and give OUT here.",
         )
-        request = own_settings.beneath(request, folder)
+        request = with_own_file(request, folder)
         named = _NAMED_CONFIGS.get(request.robot.embodiment or "")
-        given = own_settings.completed(request.robot, named.robot) if named else request.robot
-        found, missing = sizes.read_sizes(folder, folder.tensor_shapes(WEIGHTS), request)
-        said = {**(named.model if named else {}), **_read_config(folder), **request.model}
-        model = found | _ALWAYS
-        model |= {key: value for key, value in said.items() if key not in found}
-
+        given = request.robot.over(named.robot) if named else request.robot
+        found, missing = read_sizes(folder, folder.tensor_shapes(WEIGHTS), request)
+        stated = {**(named.model if named else {}), **_read_config(folder), **request.model}
+        model = _ALWAYS | stated | found
         assets = _read_assets(folder, given.statistics)
-        asset = named.asset if named else given.embodiment
-        if len(assets) == 1:
-            (asset,) = assets
-        figures = assets.get(asset or "")
-        robot = _robot(given, figures, found["max_action_dim"])
-        unsaid = {f"model.{key}": meaning for key, meaning in _UNSAID.items() if key not in said}
-        if robot.action_dim != aloha.WIDTH:
-            unsaid.pop("model.adapt_to_pi", None)
-        # Statistics hold only for the actions that they were taken of. A base model has several, for other robots.
-        keeps_statistics = len(assets) == 1 and not unsaid
-        missing |= _questions(unsaid, robot)
-        summaries = {}
-        if figures is None:
+        asset = next(iter(assets)) if len(assets) == 1 else named.asset if named else given.embodiment
+        summaries = assets.get(asset or "", {})
+        robot = _robot(given, summaries, found["max_action_dim"])
+        unstated = {f"model.{key}": meaning for key, meaning in _IN_CODE.items() if key not in stated}
+        if robot.action_dim != ALOHA_WIDTH:
+            unstated.pop("model.adapt_to_pi", None)
+        missing |= _questions(unstated, robot)
+        if not summaries:
             known = f" Or choose one of its assets with robot.embodiment: {brief(assets)}" if assets else ""
             missing["robot.statistics"] = f"the robot's {_STATISTICS}.{known}"
-        elif robot.state_dim and robot.action_dim:
-            summaries = _summaries(figures, robot)
+        robots, statistics = [robot], {UNNAMED: summaries} if summaries else {}
+        if request.run and not robot.cameras:  # a robot is then known by its widths, and among assets by its name
+            statistics = statistics or assets
+            open_ended = ("cameras", "state_dim", "action_dim")
+            robots = [dataclasses.replace(robot, embodiment=name, unknown=open_ended) for name in statistics]
+        elif summaries and robot.state_dim and robot.action_dim:
             require(
-                summaries,
+                all(own.is_padded_from(robot.width(kind)) for kind, own in summaries.items()),
                 f"The statistics of '{asset}' in {folder} are not those of a robot with {robot.state_dim} state and "
                 f"{robot.action_dim} action dimensions. Check robot.embodiment, robot.state_dim and robot.action_dim.",
             )
-        return _OpenpiPolicy(
+            statistics = {UNNAMED: {kind: own.columns(slice(robot.width(kind))) for kind, own in summaries.items()}}
+        return Published(
             model,
             tokenizer=folder.location("tokenizer") if folder.has("tokenizer/tokenizer.json") else TOKENIZER,
-            robots=[robot],
-            statistics={UNNAMED: summaries} if summaries else {},
+            robots=robots,
+            statistics=statistics,
             missing=missing,
-            keeps_statistics=keeps_statistics,
-            assets=assets,
+            # Statistics hold only for the actions that they were taken of. A base model has several, for other robots.
+            keeps_statistics=len(assets) == 1 and not unstated,
         )
 
     def write(self, export: Export, folder: Path) -> None:
         model, robot = export.model, export.only_robot(self.name)
-        config: Pi05Config = model.config
+        config: Pi05Config = model.configs[robot.embodiment]
         _check_expressible(config, robot, model.tokenizer)
         asset = "/".join(re.findall(r"\w[\w.-]*", robot.embodiment)) or UNNAMED  # it becomes a path
         (folder / "assets" / asset).mkdir(parents=True)
-        stored = openpi_statistics.to_json(export.statistics[robot.embodiment], config.scaling)
+        stored = norm_stats(export.statistics[robot.embodiment], config.scaling)
         write_json(folder / "assets" / asset / _STATISTICS, stored)
         variants = {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m", "precision": "float32"}
-        shape = {"action_dim": model.action_width, "action_horizon": config.action_horizon}
+        shape = {"action_dim": model.width("action"), "action_horizon": config.action_horizon}
         write_json(folder / _CONFIG, shape | variants)
         model.tokenizer.save(folder / "tokenizer")  # for our own reader: openpi always fetches PaliGemma's
-        kept = (*_UNSAID, "inference_steps", "max_text_tokens", "resize_method", "float32_times")
+        kept = (*_IN_CODE, "inference_steps", "max_text_tokens", "resize_method", "float32_times", "rtc")
         described = {"state_dim": robot.state_dim, "action_dim": robot.action_dim}
-        own_settings.write(folder, config, robot, kept, **described)
-        limits.warn_of_other_sizes(config, "openpi", "it refuses the weights")
-        limits.warn_of_other_resizing(config, "openpi", "bilinear_8bit")
-        logger.info(_config_to_write(config, robot, model.action_width, asset))
+        write_own_file(folder, config, robot, kept, **described)
+        warn_of_other_sizes(config, "openpi", "it refuses the weights")
+        warn_of_other_resizing(config, "openpi", "bilinear_8bit")
+        logger.info(_config_to_write(config, robot, model.width("action"), asset))
         # The embedding is tied to `lm_head` there, and openpi's strict loader takes only one of the two.
         tensors = {
             name.removeprefix("model.").replace(".vision_tower.", ".vision_tower.vision_model."): tensor
@@ -208,27 +187,56 @@ def _read_config(folder: Folder) -> dict[str, Any]:
     """The model settings in the file that openpi's converter leaves."""
     if not folder.has(_CONFIG):
         return {}
-    config = Fields(folder.read_json(_CONFIG), folder.location(_CONFIG))
+    config = Fields.of(folder, _CONFIG)
     config.ignore("action_dim", "paligemma_variant", "action_expert_variant", "precision")  # the tensors show these
     horizon = config.take("action_horizon", None)
     config.finish()
     return {} if horizon is None else {"action_horizon": horizon}
 
 
-def _read_assets(folder: Folder, given_file: str | None) -> dict[str, dict[str, Figures]]:
+def _read_assets(folder: Folder, given_file: str | None) -> dict[str, Summaries]:
     """By asset id, which is a dataset's `owner/name` or a single word."""
     if given_file:
-        return {given_file: openpi_statistics.read_figures(read_json(Path(given_file).expanduser()), given_file)}
+        return {given_file: _read_statistics(read_json(Path(given_file).expanduser()), given_file)}
     assets = {}
     for name in folder.files:
         if match := re.fullmatch(f"assets/(.+)/{_STATISTICS}", name):
-            assets[match[1]] = openpi_statistics.read_figures(folder.read_json(name), folder.location(name))
+            assets[match[1]] = _read_statistics(folder.read_json(name), folder.location(name))
     return assets
 
 
-def _robot(given: RobotSettings, figures: Mapping[str, Figures] | None, padded_width: int) -> Robot:
+def _read_statistics(stored: Any, where: str) -> Summaries:
+    """They may be padded with zeros to the model's width."""
+    parts = section(Fields(stored, where), "norm_stats")
+    found = {
+        kind: Summary.published(parts.take(key), OPENPI, f"`{key}` in {where}", _NAMES) for kind, key in _KEYS.items()
+    }
+    parts.finish()
+    return found
+
+
+def norm_stats(summaries: Summaries, scaling: Scaling) -> dict[str, Any]:
+    """openpi scales π0.5 by quantiles alone, so any scaling of ours is written as the quantiles that equal it."""
+    stored = {}
+    for kind, key in _KEYS.items():
+        summary, scale = summaries[kind], summaries[kind].scale(scaling)
+        low, high = scale.ends
+        if kind == "state":
+            spread = np.where(scale.spread == 0, _FLAT_SPREAD, scale.spread)
+            low, high = Scale(scale.centre - spread * np.where(scale.spread == 0, _HALF_BIN, _NUDGE), spread).ends
+        lists = {
+            "mean": np.where(np.isfinite(summary.mean), summary.mean, scale.centre),
+            "std": np.where(np.isfinite(summary.std), summary.std, scale.spread),
+            "q01": low,
+            "q99": np.maximum(high - OPENPI.range_epsilon, low),
+        }
+        stored[key] = {name: values.tolist() for name, values in lists.items()}
+    return {"norm_stats": stored}
+
+
+def _robot(given: RobotSettings, summaries: Summaries, padded_width: int) -> Robot:
     """A width is 0 if it is not known. Statistics of the model's full width may be padded, so they do not show it."""
-    widths = {kind: len(part["mean"]) for kind, part in (figures or {}).items() if len(part["mean"]) != padded_width}
+    widths = {kind: own.width for kind, own in summaries.items() if own.width != padded_width}
     return Robot(
         UNNAMED,
         dict.fromkeys(given.cameras or (), (_IMAGE_SIZE, _IMAGE_SIZE)),
@@ -240,18 +248,18 @@ def _robot(given: RobotSettings, figures: Mapping[str, Figures] | None, padded_w
     )
 
 
-def _questions(unsaid_model: Mapping[str, str], robot: Robot) -> dict[str, str]:
+def _questions(unstated: Mapping[str, str], robot: Robot) -> dict[str, str]:
     """One entry of `Published.missing`, since a config's name answers them all, and training asks none of them."""
-    unsaid = dict(unsaid_model)
+    asked = dict(unstated)
     if not robot.cameras:
-        unsaid["robot.cameras"] = "your names for the base, left wrist and right wrist cameras that it was trained with"
+        asked["robot.cameras"] = "your names for the base, left wrist and right wrist cameras that it was trained with"
     for kind, width in (("state", robot.state_dim), ("action", robot.action_dim)):
         if not width:
-            unsaid[f"robot.{kind}_dim"] = f"the width of the robot's {kind}"
-    if not unsaid:
+            asked[f"robot.{kind}_dim"] = f"the width of the robot's {kind}"
+    if not asked:
         return {}
     heading = f"the openpi config that it was trained with, if that is one of {brief(_NAMED_CONFIGS)}. Otherwise:"
-    return {"robot.embodiment": "\n".join([heading, *(f"    {key}=...  {text}" for key, text in unsaid.items())])}
+    return {"robot.embodiment": "\n".join([heading, *(f"    {key}=...  {text}" for key, text in asked.items())])}
 
 
 def _check_expressible(config: Pi05Config, robot: Robot, tokenizer: Tokenizer) -> None:
@@ -261,7 +269,7 @@ def _check_expressible(config: Pi05Config, robot: Robot, tokenizer: Tokenizer) -
         f"more than {_CAMERA_SLOTS} cameras": len(robot.active_cameras) > _CAMERA_SLOTS,
         f"a model.vision.image_size other than {_IMAGE_SIZE}": config.vision.image_size != _IMAGE_SIZE,
     }
-    limits.refuse_faults(OpenpiLayout.name, config, robot, faults)
+    check_expressible(OpenpiLayout.name, config, robot, faults)
 
 
 def _config_to_write(config: Pi05Config, robot: Robot, action_width: int, asset: str) -> str:
@@ -275,6 +283,6 @@ def _config_to_write(config: Pi05Config, robot: Robot, action_width: int, asset:
     if config.relative_action_dims:
         mask = [dim in config.relative_action_dims for dim in range(max(config.relative_action_dims) + 1)]
         lines.append(f"  DeltaActions and AbsoluteActions with the mask {mask}")
-    if robot.action_dim == aloha.WIDTH:
+    if robot.action_dim == ALOHA_WIDTH:
         lines.append(f"  for an ALOHA, adapt_to_pi={config.adapt_to_pi}")
     return "\n".join(lines)

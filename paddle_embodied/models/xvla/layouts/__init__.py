@@ -1,6 +1,1 @@
-"""The folders in which LeRobot and X-VLA's authors store a policy."""
-
-from paddle_embodied.models.xvla.layouts.authors import AuthorsLayout
-from paddle_embodied.models.xvla.layouts.lerobot import LeRobotLayout
-
-LAYOUTS = (LeRobotLayout(), AuthorsLayout())
+"""The policy folders of LeRobot and of X-VLA's authors."""

@@ -4,12 +4,12 @@ from typing import Any
 
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.hub import Folder
-from paddle_embodied.core.layouts import UNNAMED, Fields, Layout, Published, Request
-from paddle_embodied.core.sample import Robot
-from paddle_embodied.models._transformers import finish_config
+from paddle_embodied.core.layouts import Layout, Origin, Published, Request, unscaled
+from paddle_embodied.core.sample import UNNAMED, Robot
+from paddle_embodied.layouts.keys import Fields, says
+from paddle_embodied.layouts.transformers import finish_config
 from paddle_embodied.models.xvla.actions import TWO_ARMS
-from paddle_embodied.models.xvla.domains import PUBLISHED
-from paddle_embodied.models.xvla.layouts.published import PublishedXvla, domain_settings, no_figures
+from paddle_embodied.models.xvla.config import DOMAINS
 from paddle_embodied.models.xvla.layouts.sizes import read_sizes
 from paddle_embodied.models.xvla.processing import IMAGENET_MEAN, IMAGENET_STD
 
@@ -23,11 +23,10 @@ class AuthorsLayout(Layout):
     name = "X-VLA"
 
     def recognises(self, folder: Folder) -> bool:
-        config = folder.read_json(_CONFIG) if folder.has(_CONFIG) else None
-        return isinstance(config, dict) and config.get("model_type") == "xvla" and "florence_config" in config
+        return says(folder, "model_type") == "xvla" and says(folder, "florence_config") is not None
 
-    def read(self, folder: Folder, request: Request) -> Published:
-        config = Fields(folder.read_json(_CONFIG), folder.location(_CONFIG))
+    def read(self, folder: Folder, request: Request) -> Origin:
+        config = Fields.of(folder, _CONFIG)
         side = _image_size(folder)
         model = read_sizes(config, side)
         mode, real_width, padded_width = _action_space(config)
@@ -61,14 +60,15 @@ class AuthorsLayout(Layout):
         missing = {}
         if domain is None:
             missing["robot.embodiment"] = (
-                f"the name of the domain that the policy was trained in, one of: {brief(PUBLISHED, len(PUBLISHED))}. "
+                f"the name of the domain that the policy was trained in, one of: {brief(DOMAINS, len(DOMAINS))}. "
                 "For another name, also give its number, as model.domains.NAME=NUMBER"
             )
-        return PublishedXvla(
-            model | domain_settings(given.embodiment or UNNAMED, domain, model["num_domains"]),
+        return Published(
+            model,
             tokenizer=folder.location() if folder.has("tokenizer.json") else "facebook/bart-large",
             robots=[robot],
-            statistics={UNNAMED: no_figures(robot)},
+            statistics={UNNAMED: unscaled(robot)},
+            robot_settings={UNNAMED: {"slot": domain}},
             missing=missing,
         )
 
@@ -78,7 +78,7 @@ def _requested_domain(request: Request) -> int | None:
     name, listed = request.robot.embodiment or UNNAMED, request.model.get("domains")
     if isinstance(listed, dict) and str(listed.get(name)).isdecimal():
         return int(listed[name])
-    return {published.lower(): domain for published, domain in PUBLISHED.items()}.get(name.lower())
+    return {published.lower(): domain for published, domain in DOMAINS.items()}.get(name.lower())
 
 
 def _action_space(config: Fields) -> tuple[str, int, int]:
@@ -120,11 +120,11 @@ def _image_size(folder: Folder) -> int:
 def _image_settings(folder: Folder) -> Fields:
     """From release 5 on, transformers saves them inside the processor's file."""
     if folder.has(_PROCESSOR_CONFIG):
-        processor = Fields(folder.read_json(_PROCESSOR_CONFIG), folder.location(_PROCESSOR_CONFIG))
+        processor = Fields.of(folder, _PROCESSOR_CONFIG)
         nested = processor.take("image_processor", None)
         processor.ignore("auto_map", "processor_class")
         processor.finish()
         if nested is not None:
             return Fields(nested, f"`image_processor` in {processor.where}")
     require(folder.has(_IMAGE_CONFIG), f"{folder} has no {_IMAGE_CONFIG}. Copy it from the model that this came from.")
-    return Fields(folder.read_json(_IMAGE_CONFIG), folder.location(_IMAGE_CONFIG))
+    return Fields.of(folder, _IMAGE_CONFIG)

@@ -1,39 +1,16 @@
 """The sizes of X-VLA's network, which the authors' config and LeRobot's state under the same keys."""
 
 import math
+import numbers
 from typing import Any
 
 from paddle_embodied.backbones.florence_sizes import FRAME_POSITIONS, GRID_POSITIONS
-from paddle_embodied.core.layouts import Fields
-from paddle_embodied.models._transformers import finish_config, section, take_all, their_keys
-from paddle_embodied.models.xvla.config import XvlaConfig
+from paddle_embodied.layouts.keys import COUNT, Fields, Fixed, Key, Section, Table, read_keys, section, write_keys
+from paddle_embodied.layouts.transformers import COMMON_KEYS, finish_config
+from paddle_embodied.models.xvla.config import FIRST_UNPUBLISHED, XvlaConfig
 from paddle_embodied.models.xvla.processing import BART_PADDING
 
-# Our setting -> their key and its default.
-_MODEL = {"num_domains": ("num_domains", 30), "domain_projections": ("use_hetero_proj", False)}
-_HEAD = {
-    "layers": ("depth", 24),
-    "width": ("hidden_size", 1024),
-    "heads": ("num_heads", 16),
-    "positions": ("max_len_seq", 512),
-    "soft_prompts": ("len_soft_prompts", 32),
-    "time_width": ("dim_time", 32),
-}
-_VISION = {
-    "depths": ("depths", [1, 1, 9, 1]),
-    "widths": ("embed_dim", [128, 256, 512, 1024]),
-    "heads": ("num_heads", [4, 8, 16, 32]),
-    "window": ("window_size", 12),
-}
-_LANGUAGE = {
-    "layers": ("encoder_layers", 12),
-    "width": ("d_model", 1024),
-    "heads": ("encoder_attention_heads", 16),
-    "mlp": ("encoder_ffn_dim", 4096),
-    "vocab_size": ("vocab_size", 50265),
-    "positions": ("max_position_embeddings", 1024),
-}
-# What our DaViT is built with. Some keys belong to Microsoft's form of the config, and some to transformers'.
+# Some keys belong to Microsoft's form of DaViT's config, and some to transformers'. Null stands for the default.
 _FIXED_VISION = {
     "in_channels": 3,
     "patch_size": [7, 3, 3, 3],
@@ -49,54 +26,59 @@ _FIXED_VISION = {
     "image_pos_embed": {"type": "learned_abs_2d", "max_pos_embeddings": GRID_POSITIONS},
     "image_feature_source": ["spatial_avg_pool", "temporal_avg_pool"],
 }
-_FIXED_LANGUAGE = {"activation_function": "gelu", "scale_embedding": False, "pad_token_id": BART_PADDING}
+_VISION: Table = (
+    Key("depths", "depths", [1, 1, 9, 1]),
+    Key("embed_dim", "widths", [128, 256, 512, 1024]),
+    Key("num_heads", "heads", [4, 8, 16, 32]),
+    Key("window_size", "window", 12),
+    Fixed("model_type", "davit", "florence_vision", "florence2_vision", ""),
+    *(Fixed(key, value, None) for key, value in _FIXED_VISION.items()),
+    "drop_path_rate enable_checkpoint",
+)
+_LANGUAGE: Table = (
+    Key("encoder_layers", "language.layers", 12),
+    Key("d_model", "language.width", 1024),
+    Key("encoder_attention_heads", "language.heads", 16),
+    Key("encoder_ffn_dim", "language.mlp", 4096),
+    Key("vocab_size", "language.vocab_size", 50265),
+    Key("max_position_embeddings", "language.positions", 1024),
+    Fixed("model_type", "florence2_language", "bart"),
+    Fixed("activation_function", "gelu"),
+    Fixed("scale_embedding", False),
+    Fixed("pad_token_id", BART_PADDING),
+    "dropout attention_dropout activation_dropout encoder_layerdrop init_std",
+    # X-VLA has no decoder or classifier.
+    "decoder_layers decoder_attention_heads decoder_ffn_dim decoder_layerdrop classifier_dropout classif_dropout",
+    "num_hidden_layers add_bias_logits add_final_layer_norm normalize_before",  # left over from early BART configs
+    *COMMON_KEYS,
+)
+_HEAD = (
+    Key("depth", "head.layers", 24),
+    Key("hidden_size", "head.width", 1024, COUNT),
+    Key("num_heads", "head.heads", 16),
+    Key("max_len_seq", "head.positions", 512),
+    Key("len_soft_prompts", "head.soft_prompts", 32),
+    Key("dim_time", "head.time_width", 32),
+    Key("num_domains", "num_domains", 30, COUNT),
+    Key("use_hetero_proj", "domain_projections", False),
+)
 
 
 def read_sizes(config: Fields, image_size: int) -> dict[str, Any]:
-    """Our `model.*` settings for the two encoders and the head."""
+    """Our `model.*` settings for the two encoders and the head. A new robot takes none of the authors' domains."""
     florence = section(config, "florence_config")
-    language = _read_language(section(florence, "text_config"))
-    vision = _read_vision(section(florence, "vision_config"), language["width"])
-    florence.expect("projection_dim", language["width"])
+    model = read_keys(florence, [Section("text_config", _LANGUAGE)]) | read_keys(config, _HEAD)
+    tower = section(florence, "vision_config")
+    vision = read_keys(tower, _VISION) | {"image_size": image_size}
+    vision["widths"] = tower.take("dim_embed", vision["widths"])  # Microsoft's name for `embed_dim`
+    tower.expect("num_groups", vision["heads"])
     florence.ignore("model_type", "auto_map", "vocab_size", "ignore_index", "image_token_id")
-    finish_config(florence)
-
-    head = take_all(config, _HEAD)
-    ratio = config.take("mlp_ratio", 4.0)
-    if not all(isinstance(number, int | float) for number in (ratio, head["width"])):
-        raise config.refusal("mlp_ratio", ratio, "it and `hidden_size` must be numbers")
-    head["mlp"] = int(head["width"] * ratio)
-    return {"vision": vision | {"image_size": image_size}, "language": language, "head": head} | take_all(
-        config, _MODEL
-    )
-
-
-def _read_vision(config: Fields, language_width: int) -> dict[str, Any]:
-    size = take_all(config, _VISION)
-    size["widths"] = config.take("dim_embed", size["widths"])  # Microsoft's name for `embed_dim`
-    config.expect("model_type", "davit", "florence_vision", "florence2_vision", "")
-    config.expect("num_groups", size["heads"])
-    config.expect("projection_dim", language_width)
-    for key, value in _FIXED_VISION.items():
-        config.expect(key, value, None)
-    config.ignore("drop_path_rate", "enable_checkpoint")
-    finish_config(config)
-    return size
-
-
-def _read_language(config: Fields) -> dict[str, Any]:
-    size = take_all(config, _LANGUAGE)
-    config.expect("model_type", "florence2_language", "bart")
-    for key, value in _FIXED_LANGUAGE.items():
-        config.expect(key, value)
-    config.ignore("dropout", "attention_dropout", "activation_dropout", "encoder_layerdrop", "init_std")
-    # X-VLA has no decoder or classifier.
-    config.ignore("decoder_layers", "decoder_attention_heads", "decoder_ffn_dim", "decoder_layerdrop")
-    config.ignore("classifier_dropout", "classif_dropout")
-    # Left over from early BART configs. Neither upstream reads them.
-    config.ignore("num_hidden_layers", "add_bias_logits", "add_final_layer_norm", "normalize_before")
-    finish_config(config)
-    return size
+    for part in (tower, florence):
+        part.expect("projection_dim", model["language"]["width"])
+        finish_config(part)
+    model["head"]["mlp"] = int(model["head"]["width"] * config.take_as("mlp_ratio", numbers.Real, 4.0))
+    first_free = FIRST_UNPUBLISHED if model["num_domains"] > FIRST_UNPUBLISHED else 0
+    return model | {"vision": vision, "first_free_domain": first_free}
 
 
 def written_sizes(config: XvlaConfig) -> dict[str, Any]:
@@ -107,10 +89,10 @@ def written_sizes(config: XvlaConfig) -> dict[str, Any]:
     # LeRobot builds a decoder and then deletes it, so the smallest one will do.
     decoder = {"decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 1}
     florence = {
-        "vision_config": their_keys(vision, _VISION) | vision_config,
-        "text_config": their_keys(language, _LANGUAGE) | dropouts | decoder,
+        "vision_config": write_keys(vision, _VISION) | vision_config,
+        "text_config": write_keys(config, _LANGUAGE) | dropouts | decoder,
     }
     ratio = head.mlp / head.width
     if int(head.width * ratio) < head.mlp:  # the reader rounds the product down
         ratio = math.nextafter(ratio, math.inf)
-    return {"florence_config": florence, "mlp_ratio": ratio} | their_keys(head, _HEAD) | their_keys(config, _MODEL)
+    return {"florence_config": florence, "mlp_ratio": ratio} | write_keys(config, _HEAD)

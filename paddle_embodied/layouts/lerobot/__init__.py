@@ -1,0 +1,1 @@
+"""LeRobot's policy folders: `config.json`, two pipelines of steps, and the weights."""

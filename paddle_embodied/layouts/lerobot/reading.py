@@ -1,0 +1,219 @@
+"""Reads what every LeRobot policy folder has."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from paddle_embodied.core.config_files import merge
+from paddle_embodied.core.episode_records import EpisodeRecord
+from paddle_embodied.core.errors import UserError, brief, require
+from paddle_embodied.core.hub import Folder, inside, is_hub_name
+from paddle_embodied.core.layouts import Origin, Published, Request, missing_settings
+from paddle_embodied.core.sample import UNNAMED, Robot
+from paddle_embodied.core.settings import build
+from paddle_embodied.layouts.keys import Conversion, Fields, Fixed, Key, read_keys, says
+from paddle_embodied.layouts.lerobot.normalizer import (
+    ACTION,
+    STATE,
+    from_stats_file,
+    our_scaling,
+    stored_scalings,
+    to_summaries,
+)
+from paddle_embodied.layouts.lerobot.relative_actions import read_dimensions
+from paddle_embodied.layouts.lerobot.steps import (
+    NORMALIZE,
+    POSTPROCESSOR,
+    PREPROCESSOR,
+    RENAME,
+    TOKENIZE,
+    UNNORMALIZE,
+    read_pipeline,
+)
+from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.robots.statistics import Summaries
+
+DEFAULT_FPS = 30.0  # a policy's folder does not record its dataset's rate
+_EMPTY_CAMERA = "observation.images.empty_camera"
+_COMMON = (
+    Fixed("n_obs_steps", 1),
+    "type device dtype use_amp push_to_hub repo_id private tags license pretrained_path pretrained_revision",
+    "trust_remote_code optimizer_* scheduler_* compile_* gradient_checkpointing",
+)
+CHUNKING = (
+    Key("prefix_attention_schedule", "schedule", "linear", Conversion(str.lower, str.upper, "text")),
+    Key("max_guidance_weight", "max_guidance", 10.0),
+    Key("execution_horizon", "overlap", 10),
+    Key("mode", "method", "guided"),
+    "enabled debug debug_maxlen",  # here, a request that carries the old chunk turns it on
+)
+
+
+class SavedPolicy:
+    """A folder while it is being read. `finish` refuses every key and step setting that has not been taken."""
+
+    def __init__(
+        self, folder: Folder, request: Request, before: Sequence[str], after: Sequence[str], anywhere: Collection[str]
+    ) -> None:
+        self.folder, self.request, self.config = folder, request, Fields.of(folder, "config.json")
+        require(
+            not self.config.take("use_peft", False) and not folder.has("adapter_config.json"),
+            f"{folder} holds a PEFT adapter, not a whole policy. Merge it in LeRobot with `merge_and_unload()`, and "
+            "save the result.",
+        )
+        self.has_steps = folder.has(f"{PREPROCESSOR}.json")
+        self.steps = read_pipeline(folder, PREPROCESSOR, before, anywhere)
+        self.steps |= read_pipeline(folder, POSTPROCESSOR, after, anywhere)
+        self.model = read_keys(self.config, _COMMON)
+        self.summaries: Summaries = {}
+        self.tokenizer: str | None = None
+        self.missing: dict[str, str] = {}
+        self.conventions: dict[str, Any] = {}
+        self.modes: Mapping[str, str] = self.config.take_as("normalization_mapping", dict, {})
+        renames = self.steps[RENAME].config.take_as("rename_map", dict, {}) if RENAME in self.steps else {}
+        self._client_names: dict[str, str] = {feature: sent for sent, feature in renames.items()}
+        inputs, outputs, given = self._shapes("input_features"), self._shapes("output_features"), request.robot
+        self.visual_features = {name: shape for name, (kind, shape) in inputs.items() if kind == "VISUAL"}
+        self.cameras = {}  # by feature
+        for name, shape in self.visual_features.items():
+            if not name.startswith(_EMPTY_CAMERA) or name in self._client_names:  # a rename can fill an empty one
+                require(len(shape) == 3, f"{name} in {self.config.where} must be [3, height, width], not {shape}.")
+                self.cameras[name] = shape[1:] if shape[0] == 3 else shape[:2]
+        state_dim = _width(inputs, STATE) if given.state_dim is None else given.state_dim
+        action_dim = given.action_dim or _width(outputs, ACTION)
+        self.robot = Robot(UNNAMED, {}, state_dim, action_dim, given.fps or DEFAULT_FPS, takes_any_size=True)
+
+    def _shapes(self, key: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+        features = self.config.take(key, None) or {}
+        try:
+            return {name: (item["type"], tuple(map(int, item["shape"]))) for name, item in features.items()}
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise UserError(f"`{key}` in {self.config.where} must give each feature a `type` and a `shape`.") from None
+
+    def change_robot(self, **changes: Any) -> None:
+        self.robot = dataclasses.replace(self.robot, **changes)
+
+    def place_cameras(self, features: Sequence[str]) -> None:
+        """The policy's slots, in order. `robot.cameras` names them anew, and may leave the last ones empty."""
+        sent = [self._client_names.get(feature, feature) for feature in features]
+        names = sent if self.request.robot.cameras is None else self.request.robot.cameras
+        require(
+            not sent or len(names) <= len(sent),
+            f"robot.cameras names {len(names)} cameras, and the policy has {len(sent)}: {brief(sent)}.",
+        )
+        sizes = [self.cameras.get(feature, (224, 224)) for feature in features or names]
+        self.change_robot(cameras=dict(zip(names, sizes, strict=False)))
+
+    def required(self, name: str) -> Fields:
+        """The settings of a step that this family always applies. They are empty if the folder has no steps at all."""
+        where = self.folder.location(f"{PREPROCESSOR}.json")
+        require(
+            name in self.steps or not self.has_steps, f"{where} lacks the step {name}, which this model always applies."
+        )
+        return self.steps[name].config if name in self.steps else Fields({}, where)
+
+    def read_tokenizer(self, step: Fields, usual: str | None) -> None:
+        """The folder's own copy if it has one, else what the step names."""
+        name = step.take("tokenizer_name", None)
+        if self.folder.has("tokenizer/tokenizer.json"):
+            self.tokenizer = self.folder.location("tokenizer")
+        elif not name or is_hub_name(name) or Path(name).is_absolute():
+            self.tokenizer = name or usual
+        else:
+            self.tokenizer = self.folder.location(inside(self.folder, name))
+
+    def read_masked_prompt(self, usual_tokenizer: str) -> None:
+        """For a model in which padding is masked, and takes no positions."""
+        step = self.required(TOKENIZE)
+        # A prompt that LeRobot would cut short is an error here.
+        limit = Key("max_length", "max_text_tokens", self.model["max_text_tokens"])
+        self.model |= read_keys(step, (limit, Fixed("task_key", "task"), "padding padding_side truncation"))
+        self.read_tokenizer(step, usual_tokenizer)
+
+    def read_scaling(self, only_actions_as: Scaling | None = None) -> None:
+        """From the normaliser and the unnormaliser. There are no summaries if the folder lacks the statistics."""
+        scalings = {
+            "state": stored_scalings(self.steps.get(NORMALIZE), self.modes)["state"],
+            "action": stored_scalings(self.steps.get(UNNORMALIZE), self.modes)["action"],
+        }
+        given = self.request.robot
+        if given.statistics:
+            scalings = from_stats_file(given.statistics, scalings)
+        if only_actions_as:
+            del scalings["state"]
+        # A fine-tune may keep its base's padded widths in the config. Its statistics have the robot's own.
+        for kind, own in scalings.items():
+            if own.statistics and "mean" in own.statistics and getattr(given, f"{kind}_dim") is None:
+                self.change_robot(**{f"{kind}_dim": len(own.statistics["mean"])})
+        if not self.robot.state_dim:
+            scalings.pop("state", None)
+        scaling = only_actions_as or our_scaling(scalings)
+        self.model |= {} if only_actions_as else {"scaling": scaling}
+        if not any(own.lacks_statistics for own in scalings.values()):
+            self.summaries = to_summaries(scalings, scaling, self.robot, given.statistics or str(self.folder))
+
+    def read_relative_actions(self) -> None:
+        steps = self.steps if self.has_steps else None
+        self.model["relative_action_dims"] = read_dimensions(self.config, steps, self.robot.action_dim)
+
+    def read_chunking(self, has_modes: bool = False) -> None:
+        """Without `has_modes`, the model can only be guided."""
+        if (stored := self.config.take("rtc_config", None)) is not None:
+            chunking = Fields(stored, f"`rtc_config` in {self.config.where}")
+            if not has_modes:
+                chunking.expect("mode", "guided")
+            settings = {
+                key: value for key, value in read_keys(chunking, CHUNKING).items() if has_modes or key != "method"
+            }
+            self.model = merge(self.model, {"rtc": settings})
+            chunking.finish()
+
+    def drop_unseen_cameras(self) -> None:
+        """A fine-tune keeps its base's cameras in the config. Its statistics show which of them its dataset had."""
+        if NORMALIZE not in self.steps or self.request.robot.cameras is not None:
+            return
+        summarised = {name.rpartition(".")[0] for name in self.steps[NORMALIZE].state()}
+        names = {self._client_names.get(feature, feature): feature for feature in self.cameras}
+        unseen = tuple(name for name, feature in names.items() if not {name, feature} & summarised)
+        if 0 < len(unseen) < len(names):  # some datasets have no statistics of images at all
+            message = f"{self.folder} was trained without {brief(unseen)}, which clients leave out."
+            logging.getLogger(__name__).info(message)
+            self.change_robot(dropped_cameras=unseen)
+
+    def finish(self) -> Origin:
+        for fields in (self.config, *(step.config for step in self.steps.values())):
+            fields.finish()
+        if "replan_steps" in self.model:
+            self.conventions["replan_steps"] = self.model.pop("replan_steps") or self.model["action_horizon"]
+        self.change_robot(conventions=build(Conventions, self.conventions, "robot.conventions", self.robot.conventions))
+        missing = missing_settings(self.robot) | self.missing
+        if not self.summaries:
+            missing.setdefault("robot.statistics", "the meta/stats.json of the robot's LeRobot dataset")
+        slot = self.model.pop("slot", None)
+        return Published(
+            self.model,
+            tokenizer=self.tokenizer,
+            robots=[self.robot],
+            statistics={UNNAMED: self.summaries} if self.summaries else {},
+            missing=missing,
+            trained_on=self._trained_on(),
+            robot_settings={} if slot is None else {UNNAMED: {"slot": slot}},
+        )
+
+    def _trained_on(self) -> list[EpisodeRecord]:
+        dataset = says(self.folder, "dataset", "train_config.json")
+        if not isinstance(dataset, dict):
+            return []
+        episodes = None if dataset.get("episodes") is None else tuple(dataset["episodes"])
+        names = [name for name in (dataset.get("repo_id"), dataset.get("root")) if isinstance(name, str)]
+        return [EpisodeRecord(name, episodes) for name in names]
+
+
+def _width(features: Mapping[str, tuple[str, tuple[int, ...]]], name: str) -> int:
+    """0 if there is no such feature."""
+    _, shape = features.get(name, ("", (0,)))
+    require(shape, f"The feature {name} in config.json has an empty shape.")
+    return shape[-1]
