@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, so that the command line and the client start without Paddle.
 _HOMES = {

@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 
 _ENVIRONMENT = os.environ.get("PADDLE_EMBODIED_REFERENCE_ENV")
-needs_reference = pytest.mark.skipif(not _ENVIRONMENT, reason="PADDLE_EMBODIED_REFERENCE_ENV is not set")
+
+
+def needs_reference(test):
+    """tools/test_upstream.sh runs these."""
+    return pytest.mark.upstream(
+        pytest.mark.skipif(not _ENVIRONMENT, reason="PADDLE_EMBODIED_REFERENCE_ENV is not set")(test)
+    )
 
 
 def run_reference(script, *arguments):

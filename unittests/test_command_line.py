@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from paddle_embodied import UserError, load_config, load_policy, train
+from paddle_embodied import load_config, load_policy, train
 from paddle_embodied.cli import foreign_flags, main
 from unittests.datasets import write_v3
 
@@ -25,7 +25,6 @@ MISTAKES = {
     f"{TRAIN} --dataset-path {{tmp}}/data data.cameras=frnt": "Did you mean 'front'",
     f"{TRAIN} --dataset-path {{tmp}}/data --output-dir {{tmp}}/data/run": "inside the dataset",
     f"{TRAIN} --dataset-path {{tmp}}/data --validation-episodes 3": "leaves none",
-    f"{TRAIN} --dataset-path {{tmp}}/data data.embodiment=dummy --pretrained-checkpoint {{run}}": "data.rename_cameras",
     f"{DUMMY} --train-iter 5": "Did you mean '--train-iters'",
     f"{DUMMY} --lr-base fast": "must be a number",
     f"{DUMMY} model.action_horizn=5": "Did you mean 'model.action_horizon'",
@@ -137,10 +136,9 @@ def test_a_robot_keeps_its_own_weights_in_a_later_run(name, tmp_path):
         return train(load_config(name, f"data.mixture={mixture}", *more, **flags)).folder
 
     both = run("both", "ab")
-    setting, slot = load_policy(run("alone", "b", pretrained_checkpoint=both)).family.slot_settings()["b"]
-    assert slot == 1
-    with pytest.raises(UserError, match=f"another's weights. Add {setting}=1$"):
-        run("refused", "b", f"{setting}=0", pretrained_checkpoint=both)
+    assert load_policy(run("alone", "b", pretrained_checkpoint=both)).family.slot("b") == 1
+    third = run("third", "c", pretrained_checkpoint=tmp_path / "alone")
+    assert load_policy(third).family.slot("c") == 2  # `a` has left, and its weights are still its own
 
 
 def test_flags_that_only_pytorch_needs_are_refused_with_their_replacement(capsys):

@@ -14,14 +14,13 @@ import paddle
 
 import paddle_embodied.training  # noqa: F401  (it registers the default trainer)
 from paddle_embodied.api import policies
-from paddle_embodied.api.action_errors import ActionErrors
 from paddle_embodied.api.configs import family_class, name_of
 from paddle_embodied.api.datasets import RunData, open_run_data
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.api.inheriting import starting_origin
 from paddle_embodied.api.origin import config_of, resumed_origin
-from paddle_embodied.api.previews import preview_hooks
 from paddle_embodied.api.resuming import changed_run_settings
+from paddle_embodied.api.validation import ActionErrors, preview_hooks
 from paddle_embodied.checkpoint.exporting import write_adapter
 from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.native import write_description
@@ -42,7 +41,7 @@ from paddle_embodied.data.feature_cache import FeatureCache
 from paddle_embodied.data.loader import (
     BatchMaker,
     BatchSplitter,
-    Patience,
+    LoadTimeout,
     load_and_encode_steps,
     load_steps,
     sample_namer,
@@ -230,8 +229,8 @@ class Run:
         workers = training.num_workers if is_training else 0
         load = load_and_encode_steps if self.batches.encoders and not self.batches.cache else load_steps
         maker = self.batches.maker(source, is_training)
-        patience = Patience(training.rank_timeout, self.trainer.stop_request.signal, sample_namer(source))
-        loader = load(maker, orders, workers, training.dataloader_multiprocessing_context, patience)
+        timeout = LoadTimeout(training.rank_timeout, self.trainer.stop_request.signal, sample_namer(source))
+        loader = load(maker, orders, workers, training.dataloader_multiprocessing_context, timeout)
         with contextlib.closing(loader):
             uploaded = upload_ahead(loader) if self.trainer.device.is_accelerator else loader
             yield from (replicate_batch(batches, self.mesh) for batches in uploaded)

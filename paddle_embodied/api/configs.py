@@ -12,9 +12,8 @@ from paddle_embodied import models
 from paddle_embodied.core.config import Choices, RunConfig, TrainingConfig
 from paddle_embodied.core.config_files import merge, named_config, parse_dotlist, read_config_file, shipped_configs
 from paddle_embodied.core.errors import UserError, require, unknown
-from paddle_embodied.core.extensions import import_extensions
 from paddle_embodied.core.model import Model
-from paddle_embodied.core.registry import MODELS, canonical
+from paddle_embodied.core.registry import MODELS, canonical, import_extensions
 from paddle_embodied.core.settings import build
 
 

@@ -13,7 +13,7 @@ from paddle_embodied.packing.conversations import Conversation, Turn
 from paddle_embodied.packing.image_rules import ImageLimits
 from paddle_embodied.packing.pipeline import PackSettings, pack, rejects_path, verify
 from paddle_embodied.packing.processor import ChatProcessor
-from paddle_embodied.packing.row_layouts import PLACEHOLDER
+from paddle_embodied.packing.row_formats import PLACEHOLDER
 
 __all__ = ["Chat", "ChatProcessor", "ImageLimits", "PackSettings", "pack", "rejects_path", "verify"]
 

@@ -12,8 +12,9 @@ import paddle
 
 from paddle_embodied import __version__, ops
 from paddle_embodied.distributed.comm.world import World, world
-from paddle_embodied.ops import checklist, devices, native
+from paddle_embodied.ops import checklist, devices
 from paddle_embodied.ops.arrays import to_array
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.self_check import DIFFERS
 
 _PACKAGES = ("numpy", "av", "pyarrow", "safetensors", "tokenizers", "opencv-python-headless", "websockets")

@@ -16,16 +16,16 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied.core import paths
-from paddle_embodied.core.batch import Batch
 from paddle_embodied.core.encoders import Encode, Pending
 from paddle_embodied.core.model import Model
-from paddle_embodied.core.processors import EpisodeProcessor
+from paddle_embodied.core.processors import Batch, EpisodeProcessor
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.core.trees import leaves
-from paddle_embodied.ops import internals, native, precision
+from paddle_embodied.ops import internals, precision
 from paddle_embodied.ops.activation import ACTIVATIONS
 from paddle_embodied.ops.arrays import to_tensors
-from paddle_embodied.ops.graphs import layout_of
+from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.graphs import shapes_of
 from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 
@@ -149,7 +149,7 @@ class _ActivationCounter:
         inputs = leaves((args, kwargs), Tensor)
         settings = [value for part in layer.sublayers(True) for value in vars(part).values() if isinstance(value, int)]
         trains = [tensor.stop_gradient for tensor in (*inputs, *layer.parameters())]
-        key = type(layer), self.in_bfloat16, layout_of([args, kwargs, layer.parameters(), settings, trains])
+        key = type(layer), self.in_bfloat16, shapes_of([args, kwargs, layer.parameters(), settings, trains])
         if key not in self.blocks:
             outside, self.saved = self.saved, _SavedTensors()
             self.blocks[key] = forward(*args, **kwargs), self.saved.size(still_held=True)

@@ -15,7 +15,7 @@ from paddle_embodied.core.errors import UserError, unknown
 from paddle_embodied.nn.layers import Embedding, Linear
 from paddle_embodied.nn.time_cache import TimeCache
 from paddle_embodied.ops import arrays, checklist, devices, internals, precision
-from paddle_embodied.ops.products import SCALES, quantized
+from paddle_embodied.ops.cpu.products import SCALES, quantized
 
 _TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "int8": np.float32}  # of what is not quantized
 _LEAST_QUANTIZED = 64  # inputs and outputs. Narrower layers read or write the robot's own numbers, and cost little

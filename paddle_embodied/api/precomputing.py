@@ -18,7 +18,7 @@ from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.sample import Draw, Window
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.data.feature_cache import FeatureCache
-from paddle_embodied.data.loader import BatchMaker, Order, Patience, load_steps
+from paddle_embodied.data.loader import BatchMaker, LoadTimeout, Order, load_steps
 from paddle_embodied.data.windows import Place, Windows
 from paddle_embodied.transforms.pipeline import Pipeline
 
@@ -92,8 +92,8 @@ def _fill(config: RunConfig, tokenizer: Any, ranks: Any) -> Filled:
     orders: Iterator[list[Order]] = ([source.order(index)] for indices in rounds for index in indices)
     filled, written, reported = Filled(cache.root, 0, 0, 0), 0, time.monotonic()
     stop = StopRequest()
-    patience = Patience(training.rank_timeout, stop.signal, source.describe)
-    loader = load_steps(missing, orders, training.num_workers, training.dataloader_multiprocessing_context, patience)
+    timeout = LoadTimeout(training.rank_timeout, stop.signal, source.describe)
+    loader = load_steps(missing, orders, training.num_workers, training.dataloader_multiprocessing_context, timeout)
     with contextlib.closing(loader), stop:
         for indices in rounds:
             for pending in (pending for _ in indices for pending in next(loader)[0]):

@@ -9,7 +9,7 @@ from paddle_embodied.core.config import DataConfig, MixedDataset, RunConfig
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.layouts import Origin
 
-# Left unset, these would be decided afresh, and an earlier release decided them otherwise.
+# Left unset, these would be decided afresh, and the run may have had them otherwise.
 _KEPT_WHEN_UNSET = ("instruction_key", "match_datasets")
 
 

@@ -41,7 +41,7 @@ def joined_ranks(config: RunConfig) -> Iterator[Any]:
 def train(config: RunConfig, tokenizer: Any = None) -> Outcome:
     """Call it on every rank. `tokenizer`, such as one of PaddleNLP's, replaces `model.tokenizer`."""
     from paddle_embodied.api.assembly import assemble
-    from paddle_embodied.ops.machine import tune_allocator
+    from paddle_embodied.ops.cpu.machine import tune_allocator
     from paddle_embodied.training.run_folder import claimed
 
     tune_allocator()

@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.florence_sizes import BartSize
+from paddle_embodied.backbones.sizes import BartSize
 from paddle_embodied.nn.dropout import added, added_mlp, attention_within_samples, drops_attention
 from paddle_embodied.nn.layers import Embedding, LayerNorm, Linear, project, through
 

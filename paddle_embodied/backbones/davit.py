@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.florence_sizes import FRAME_POSITIONS, GRID_POSITIONS, DavitSize
+from paddle_embodied.backbones.sizes import FRAME_POSITIONS, GRID_POSITIONS, DavitSize
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.dropout import path_factors
 from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, constant_parameter, normal_parameter, project

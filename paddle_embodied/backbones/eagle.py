@@ -3,7 +3,7 @@
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.eagle_layout import MERGE, EagleInput
+from paddle_embodied.backbones.eagle_inputs import MERGE, EagleInput
 from paddle_embodied.backbones.siglip import EncoderLayer, ResizedPositions
 from paddle_embodied.backbones.sizes import SiglipSize
 from paddle_embodied.nn.layers import MLP, LayerNorm, Linear

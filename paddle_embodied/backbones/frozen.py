@@ -56,7 +56,7 @@ class WanVideo(WanEncoderFiles):
         return nn.LayerDict({"encoder": WanEncoder(self.size), "decoder": WanDecoder(self.size)})
 
     def weight_map(self, layer: Any) -> WeightMap:
-        from paddle_embodied.backbones.wan_vae_names import vae_tensors
+        from paddle_embodied.backbones.wan_vae import vae_tensors
 
         tensors = vae_tensors(layer.encoder, "encoder.") | vae_tensors(layer.decoder, "decoder.")
         return self._in_either_file(WeightMap(tensors))

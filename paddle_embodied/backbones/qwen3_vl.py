@@ -3,7 +3,7 @@
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.qwen3_layout import VisionInput
+from paddle_embodied.backbones.qwen3_inputs import VisionInput
 from paddle_embodied.backbones.siglip import ResizedPositions
 from paddle_embodied.backbones.sizes import Qwen3VisionSize
 from paddle_embodied.core.ranges import Ranges

@@ -5,8 +5,7 @@ from paddle import Tensor, nn
 
 from paddle_embodied import ops
 from paddle_embodied.backbones.patch_grids import Resampling
-from paddle_embodied.backbones.sizes import SiglipSize
-from paddle_embodied.backbones.smolvlm_layout import Tiles
+from paddle_embodied.backbones.sizes import SiglipSize, Tiles
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, attend, project, through
 

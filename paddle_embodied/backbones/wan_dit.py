@@ -2,7 +2,7 @@
 
 One pass, in which a family may put tokens of its own (actions, states) beside the video's:
 
-    context = dit.context(text, text_layout)                 # once for each prompt
+    context = dit.context(text, text_rows)                 # once for each prompt
     time = dit.time(time_features)                           # one row for each distinct noise level
     x, key_values = dit(dit.patch_embedding(patches), time.modulation, context, layout, past)
     velocity = dit.head(x, time.embedding, layout.groups)    # in the layout of `patches`
@@ -17,7 +17,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.wan_layout import PATCH, TextLayout, TokenLayout, WanSize
+from paddle_embodied.backbones.wan_tokens import PATCH, TextRows, TokenRows, WanSize
 from paddle_embodied.nn.layers import (
     MLP,
     LayerNorm,
@@ -99,7 +99,7 @@ class _Attention(nn.Layer):
 
 class SelfAttention(_Attention):
     def forward(
-        self, x: Tensor, layout: TokenLayout, past: KeyValues | None, outputs: int | None
+        self, x: Tensor, layout: TokenRows, past: KeyValues | None, outputs: int | None
     ) -> tuple[Tensor, KeyValues]:
         """The output of all tokens or of the first `outputs`, and the keys and values of all."""
         if outputs is None:
@@ -130,7 +130,7 @@ class CrossAttention(_Attention):
         image = None if context.image is None else kept(self._image_key_values, context.image)
         return ContextKeys(kept(self.key_values, context.text), context.key_bias, image)
 
-    def forward(self, x: Tensor, context: ContextKeys, layout: TokenLayout, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: ContextKeys, layout: TokenRows, residual: Tensor | None = None) -> Tensor:
         queries = self._heads(self.norm_q(self.q(x)))
         mixed = attend(queries, *context.text, layout.text_ranges, context.key_bias)
         if context.image is not None:
@@ -158,7 +158,7 @@ class WanBlock(nn.Layer):
         x: Tensor,
         modulation: Tensor,
         context: Context,
-        layout: TokenLayout,
+        layout: TokenRows,
         past: KeyValues | None = None,
         outputs: int | None = None,
     ) -> tuple[Tensor | None, KeyValues]:
@@ -176,7 +176,7 @@ class WanBlock(nn.Layer):
         x: Tensor,
         tables: list[Tensor],
         context: ContextKeys | None,
-        layout: TokenLayout,
+        layout: TokenRows,
         past: KeyValues | None,
         outputs: int | None,
     ) -> tuple[Tensor | None, KeyValues]:
@@ -238,7 +238,7 @@ class WanTrunk(nn.Layer):
         self.img_emb = ImageEmbedding(size) if size.image_width else None
         self.blocks = nn.LayerList(WanBlock(size) for _ in range(size.layers))
 
-    def context(self, text: Tensor, layout: TextLayout, image: Tensor | None = None, reuse: bool = False) -> Context:
+    def context(self, text: Tensor, layout: TextRows, image: Tensor | None = None, reuse: bool = False) -> Context:
         """`text` is the prompts' real tokens end to end, then any extra ones. A sampler sets `reuse`."""
         rows = paddle.concat([text, paddle.zeros([1, text.shape[1]], text.dtype)])
         embedded = self.text_embedding(paddle.gather(rows, layout.order))
@@ -255,7 +255,7 @@ class WanTrunk(nn.Layer):
         x: Tensor,
         modulation: Tensor,
         context: Context,
-        layout: TokenLayout,
+        layout: TokenRows,
         past: Sequence[KeyValues] | None = None,
         outputs: int | None = None,
     ) -> tuple[Tensor, list[KeyValues]]:

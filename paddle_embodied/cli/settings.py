@@ -22,7 +22,7 @@ def add_import_flag(parser: argparse.ArgumentParser) -> None:
 
 def apply_imports(arguments: argparse.Namespace) -> None:
     if arguments.imports:
-        from paddle_embodied.core.extensions import import_extensions
+        from paddle_embodied.core.registry import import_extensions
 
         import_extensions(arguments.imports)
 

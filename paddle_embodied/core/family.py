@@ -5,10 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from paddle_embodied.core.batch import Batch, TrainingBatch
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.model import Config, Model, ParallelPlan, Policy
-from paddle_embodied.core.processors import EPISODES, EpisodeProcessor
+from paddle_embodied.core.processors import EPISODES, Batch, EpisodeProcessor, TrainingBatch
 from paddle_embodied.core.sample import Robot, Transform, Window
 from paddle_embodied.robots.embodiment import Embodiment
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -120,3 +121,21 @@ def cache_root() -> Path:
 def as_json(value: Any) -> Any:
     """As JSON gives it back, so that a tuple equals a list."""
     return json.loads(json.dumps(value))
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
+def write_cached(path: Path, value: Any) -> None:
+    # Escaped to ASCII first, since a dataset's text may hold a lone surrogate.
+    write_json(path, {"checksum": _checksum(value), "json": json.dumps(value)})
+
+
+def read_cached(path: Path) -> Any:
+    try:
+        stored = json.loads(path.read_bytes())
+        value = json.loads(stored["json"])
+        return value if _checksum(value) == stored["checksum"] else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None

@@ -158,8 +158,9 @@ class Model(abc.ABC, Generic[Config]):
         """What the policy's tensors are called in its authors' files."""
 
     @property
-    @abc.abstractmethod
-    def vocab_size(self) -> int: ...
+    def vocab_size(self) -> int:
+        """Rows of the token embedding. 512 is the least that the builtin tokenizer needs."""
+        return getattr(self.config, "vocab_size", 512)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

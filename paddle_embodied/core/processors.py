@@ -1,16 +1,37 @@
 """Processors turn one kind of sample into batches. They run in the loading workers, so they import no Paddle."""
 
 import abc
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from paddle_embodied.core.batch import Batch
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample, SampleSource, Transform, Window
 from paddle_embodied.robots.statistics import Statistics
+
+Observations = TypeVar("Observations")
+Targets = TypeVar("Targets")
+
+
+class Batch(Protocol):
+    """A frozen dataclass. Its NumPy arrays reach the policy as tensors; ranges, ints and text stay on the host."""
+
+    @property
+    def counts(self) -> Mapping[str, float]:
+        """For each loss term, what its sum is to be divided by. The trainer adds these up over the global batch."""
+
+
+@dataclass(frozen=True)
+class TrainingBatch(Generic[Observations, Targets]):
+    """A `Batch` made of the observation batch that serving also uses, and what only the loss needs."""
+
+    observations: Observations
+    targets: Targets
+    counts: Mapping[str, float]
+
 
 EPISODES = "episodes"
 CONVERSATIONS = "conversations"

@@ -1,6 +1,9 @@
 """Tables of the things that users can add: model families, trainers, dataset readers and benchmarks."""
 
-from collections.abc import Callable
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from paddle_embodied.core.errors import UserError, unknown
@@ -46,3 +49,16 @@ register_model = MODELS.register
 register_trainer = TRAINERS.register
 register_reader = READERS.register
 register_benchmark = BENCHMARKS.register
+
+
+def import_extensions(names: Iterable[str]) -> None:
+    """Imports the user's modules, files or package folders, so that what they register becomes known."""
+    for name in names:
+        path = Path(name).resolve()
+        if path.exists():
+            sys.path += [] if str(path.parent) in sys.path else [str(path.parent)]
+            name = path.stem
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise UserError(f"Cannot import '{name}': {error}. Give a module's name, or a path.") from None

@@ -20,7 +20,7 @@ _OTHER_ROBOT = "If they are different robots, give each its own `embodiment` in 
 _OTHER_UNITS = 20  # degrees are 57 times radians
 
 
-def bring_into_line(datasets: Sequence[Dataset]) -> list[Dataset]:
+def align_joints(datasets: Sequence[Dataset]) -> list[Dataset]:
     """Orders each dataset's joints as the earlier ones of its robot have them. Other disagreements are errors."""
     done: list[Dataset] = []
     # One dataset for each way that a robot is described, so that a large mixture is not compared pair by pair.
@@ -105,7 +105,7 @@ def in_joint_order_of(robot: Robot, dataset: Dataset) -> Dataset:
     return dataset
 
 
-def with_inputs_of(robot: Robot, dataset: Dataset, is_mixed: bool) -> Dataset:
+def keep_inputs_of(robot: Robot, dataset: Dataset, is_mixed: bool) -> Dataset:
     """A run goes on with the cameras and the state that it started with, whatever would be chosen for it today."""
     if dataset.config.state_keys is None and dataset.state_keys and not robot.state_dim:
         dataset = dataset.with_settings(state_keys=())

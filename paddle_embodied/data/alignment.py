@@ -1,7 +1,7 @@
 """Which frame of a video belongs to which row of an episode.
 
 The metadata, the rows' timestamps and the video each say something about it. Where they agree on one answer it is used,
-and otherwise the episode is refused with the figures that disagree.
+and otherwise the episode is refused with the counts that disagree.
 """
 
 import collections
@@ -163,20 +163,18 @@ def match_rows(
     is_possible = error <= 0.51 and bool(np.all(np.diff(nearest) > 0))
     frames_a_row = len(span) / rows
     ends_together = len(span) - rows > _STRAY_FRAMES and len(span) - nearest[-1] <= np.ceil(frames_a_row) + 1
-    figures = f"Episode {episode} has {rows} rows, and its span in {video.path} has {len(span)} frames"
+    counts = f"Episode {episode} has {rows} rows, and its span in {video.path} has {len(span)} frames"
     if is_possible and (error < 0.1 or ends_together):
         matched = nearest
     elif len(span) - rows <= _STRAY_FRAMES or same_rate(video.fps, fps or video.fps):
         matched = np.arange(rows)
         gaps = np.flatnonzero(np.diff(shown[:rows]) > 1.75 * period)
-        require(not len(gaps), f"{figures}. The video lacks frames after its frames {brief(gaps)}.")
+        require(not len(gaps), f"{counts}. The video lacks frames after its frames {brief(gaps)}.")
     else:
-        raise UserError(f"{figures}. The rows come at {fps:.4g} a second and the video at {video.fps:.4g}.")
+        raise UserError(f"{counts}. The rows come at {fps:.4g} a second and the video at {video.fps:.4g}.")
     if counters is not None and np.array_equal(matched, np.arange(rows)):
         skips = np.flatnonzero(np.diff(counters) > 1)
-        require(
-            not len(skips), f"{figures}. Its frame_index skips after rows {brief(skips)} and its timestamps do not."
-        )
+        require(not len(skips), f"{counts}. Its frame_index skips after rows {brief(skips)} and its timestamps do not.")
     return span.start + matched
 
 

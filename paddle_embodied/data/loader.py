@@ -20,11 +20,10 @@ from typing import Any, TypeVar
 
 import cv2
 
-from paddle_embodied.core.batch import Batch
 from paddle_embodied.core.encoders import Encode, Features
 from paddle_embodied.core.errors import LoadingStalled, UserError, brief
 from paddle_embodied.core.processes import die_with_parent
-from paddle_embodied.core.processors import Processor
+from paddle_embodied.core.processors import Batch, Processor
 from paddle_embodied.core.sample import Draw, Sample, SampleSource
 from paddle_embodied.data.sampler import split_batch
 from paddle_embodied.transforms.pipeline import Pipeline
@@ -81,7 +80,7 @@ class BatchSplitter:
 
 
 @dataclass(frozen=True)
-class Patience:
+class LoadTimeout:
     """When to give up on a worker that neither answers nor dies."""
 
     timeout: float = math.inf  # seconds for one step's batches
@@ -91,7 +90,7 @@ class Patience:
 
 def sample_namer(source: SampleSource) -> Callable[[int], str]:
     """A source may offer `describe(index)`, to say where a sample comes from."""
-    return getattr(source, "describe", Patience.describe)
+    return getattr(source, "describe", LoadTimeout.describe)
 
 
 def load_steps(
@@ -99,7 +98,7 @@ def load_steps(
     steps: Iterable[list[Order]],
     workers: int,
     context: str,
-    patience: Patience | None = None,
+    timeout: LoadTimeout | None = None,
 ) -> Generator[list[Made], None, None]:
     """The micro-batches of each step, in order. Closing the iterator stops the workers."""
     if not workers:
@@ -108,7 +107,7 @@ def load_steps(
         return
     # Pickled even for a fork, so that no worker inherits an open file or decoder.
     start = multiprocessing.get_context(context), _start_worker, (pickle.dumps(maker), os.getpid())
-    pool, waiter = concurrent.futures.ProcessPoolExecutor(workers, *start), _Waiter(patience or Patience())
+    pool, waiter = concurrent.futures.ProcessPoolExecutor(workers, *start), _Waiter(timeout or LoadTimeout())
     ahead: collections.deque[dict[concurrent.futures.Future, Order]] = collections.deque()
     try:
         for orders in steps:
@@ -127,8 +126,8 @@ def load_steps(
 
 
 class _Waiter:
-    def __init__(self, patience: Patience) -> None:
-        self.patience = patience
+    def __init__(self, timeout: LoadTimeout) -> None:
+        self.timeout = timeout
         self.recent_waits: collections.deque[float] = collections.deque(maxlen=100)
         self.is_first = True
 
@@ -136,12 +135,12 @@ class _Waiter:
         started, reported = time.monotonic(), False
         # A stop usually waits for the step to end, so that it can be saved. A slow loader must keep that chance.
         grace = max(STOP_GRACE, 3 * max(self.recent_waits, default=0))
-        timeout = max(self.patience.timeout, _START_TIMEOUT if self.is_first else 0)
+        timeout = max(self.timeout.timeout, _START_TIMEOUT if self.is_first else 0)
         while late := concurrent.futures.wait(orders, timeout=0.2).not_done:
             waited = time.monotonic() - started
-            gives_up = waited > timeout or (waited > grace and self.patience.is_stopping())
+            gives_up = waited > timeout or (waited > grace and self.timeout.is_stopping())
             if gives_up or (waited > _REPORT_AFTER and not reported):
-                samples = brief((self.patience.describe(index) for future in late for index, _ in orders[future]), 4)
+                samples = brief((self.timeout.describe(index) for future in late for index, _ in orders[future]), 4)
                 message = f"A loading worker has not answered for {waited:.0f} s. It was asked for {samples}."
                 if gives_up:
                     raise LoadingStalled(f"{message} Check that those files can be read, then continue with --resume.")
@@ -168,11 +167,11 @@ def _stop_workers(pool: Any) -> None:
 
 
 def load_and_encode_steps(
-    maker: BatchMaker, steps: Iterable[list[Order]], workers: int, context: str, patience: Patience | None = None
+    maker: BatchMaker, steps: Iterable[list[Order]], workers: int, context: str, timeout: LoadTimeout | None = None
 ) -> Generator[list[Batch], None, None]:
     """For encoders that run live: they stay in this process, so the workers stop before `collate`."""
     transform = dataclasses.replace(maker, features=None).transform
-    with contextlib.closing(load_steps(transform, steps, workers, context, patience)) as loaded:
+    with contextlib.closing(load_steps(transform, steps, workers, context, timeout)) as loaded:
         for step in loaded:
             yield [maker.collate(drawn) for drawn in step]
 

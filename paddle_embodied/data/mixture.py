@@ -52,11 +52,11 @@ def open_datasets(
     for index, dataset in enumerate(datasets):
         robot = robots.get(dataset.embodiment)
         if robot and is_same_run:
-            datasets[index] = agreement.with_inputs_of(robot, dataset, is_mixed=len(datasets) > 1)
+            datasets[index] = agreement.keep_inputs_of(robot, dataset, is_mixed=len(datasets) > 1)
         if robot and data.match_datasets:
             datasets[index] = agreement.in_joint_order_of(robot, datasets[index])
     if data.match_datasets and len(datasets) > 1:
-        datasets = agreement.bring_into_line(datasets)
+        datasets = agreement.align_joints(datasets)
     return list(zip(datasets, [entry.weight for entry in entries] or [None], strict=True))
 
 

@@ -11,7 +11,7 @@ from paddle_embodied.core.registry import READERS, canonical
 from paddle_embodied.data import hdf5
 from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.folders import DatasetFiles, find_dataset
-from paddle_embodied.data.lerobot import LeRobotReader
+from paddle_embodied.data.lerobot.reader import LeRobotReader
 from paddle_embodied.data.reader import Reader
 
 

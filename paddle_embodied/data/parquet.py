@@ -105,12 +105,12 @@ class Table:
             if "frame_index" in self.schema.names:
                 keys.append("frame_index")
             table = file.read(keys, use_threads=False)
-        figures = {key: to_matrix(table[key], f"{key} in {path}")[:, 0] for key in keys}
-        for key, values in figures.items():
+        columns = {key: to_matrix(table[key], f"{key} in {path}")[:, 0] for key in keys}
+        for key, values in columns.items():
             require(np.all(np.abs(values) < 2**53), f"In {path}, '{key}' has an empty, infinite or enormous value.")
-        self._order = np.lexsort([figures[key] for key in reversed(keys)]) if keys else np.arange(self._starts[-1])
-        self._episodes = None if holds_one_episode else figures["episode_index"][self._order]
-        self._counters = figures["frame_index"][self._order] if "frame_index" in figures else None
+        self._order = np.lexsort([columns[key] for key in reversed(keys)]) if keys else np.arange(self._starts[-1])
+        self._episodes = None if holds_one_episode else columns["episode_index"][self._order]
+        self._counters = columns["frame_index"][self._order] if "frame_index" in columns else None
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:

@@ -16,12 +16,11 @@ import numpy as np
 from filelock import FileLock
 
 from paddle_embodied.core.errors import UserError, brief, require
-from paddle_embodied.core.files import cache_root, digest, replacing, stamp
+from paddle_embodied.core.files import cache_root, digest, read_cached, replacing, stamp, write_cached
 from paddle_embodied.core.ranges import offsets
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import build
 from paddle_embodied.data.alignment import same_rate
-from paddle_embodied.data.cached_json import read_cached, write_cached
 from paddle_embodied.data.dataset import DEFAULT_FPS, Dataset, Episode
 from paddle_embodied.data.reader import EXAMPLE
 

@@ -180,8 +180,3 @@ def write_keys(settings: Any, table: Table, layout: str = "") -> dict[str, Any]:
             elif value != row.value:
                 raise cannot_express(layout, f"model.{row.ours}={value}, since its code always has {row.value}")
     return written
-
-
-def under(ours: str, table: Table) -> Table:
-    """The table, for one of our nested settings."""
-    return [row._replace(ours=f"{ours}.{row.ours}") if isinstance(row, Key | Always) else row for row in table]

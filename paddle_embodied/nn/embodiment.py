@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.ranges import Slots
 from paddle_embodied.nn.layers import Embedding, constant_parameter, normal_parameter
 from paddle_embodied.ops.arrays import constant
 

@@ -9,7 +9,8 @@ from paddle.nn import initializer
 
 from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.ops import internals, native, precision
+from paddle_embodied.ops import internals, precision
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.projections import cut
 
 

@@ -9,15 +9,15 @@ from paddle import Tensor
 
 from paddle_embodied.core.errors import UserError, one_line
 from paddle_embodied.ops.arrays import to_floats
-from paddle_embodied.ops.graphs import Graph, layout_of
+from paddle_embodied.ops.graphs import Graph, shapes_of
 
 MAX_GRAPHS = 32  # each holds the memory of one call. The one that was used longest ago makes room
-_MAX_WAITING = 64  # layouts that have been seen once, each with its batch
+_MAX_WAITING = 64  # shapes that have been seen once, each with its batch
 _TOLERANCE = 0.02
 
 
 class ReplayedSampling:
-    """Stands for a policy's `predict`. Each layout, such as a prompt's length, is recorded when it comes again."""
+    """Stands for a policy's `predict`. Each shapes, such as a prompt's length, is recorded when it comes again."""
 
     def __init__(self, predict: Callable[..., tuple[Tensor, Any]]) -> None:
         self._predict = predict
@@ -28,18 +28,18 @@ class ReplayedSampling:
     def __call__(self, batch: Any, memory: Any = None, **options: Any) -> tuple[Tensor, Any]:
         if options:  # steering and guidance decide on the host what to compute
             return self._predict(batch, memory, **options)
-        layout = layout_of(batch)
-        if layout in self._graphs:
-            self._graphs.move_to_end(layout)
-            return self._graphs[layout]((batch,)).clone(), None
+        shapes = shapes_of(batch)
+        if shapes in self._graphs:
+            self._graphs.move_to_end(shapes)
+            return self._graphs[shapes]((batch,)).clone(), None
         actions, memory = self._predict(batch, memory)
-        if layout in self._waiting and self._is_recording:
-            self._record(layout, self._waiting.pop(layout), batch, actions)
+        if shapes in self._waiting and self._is_recording:
+            self._record(shapes, self._waiting.pop(shapes), batch, actions)
         elif self._is_recording:
-            _add(self._waiting, layout, batch, _MAX_WAITING)
+            _add(self._waiting, shapes, batch, _MAX_WAITING)
         return actions, memory
 
-    def _record(self, layout: Any, earlier: Any, batch: Any, wanted: Tensor) -> None:
+    def _record(self, shapes: Any, earlier: Any, batch: Any, wanted: Tensor) -> None:
         """On the earlier batch, so that a replay of this one shows whether the graph reads its inputs."""
         try:
             graph = Graph(lambda seen: self._predict(seen, None)[0], (earlier,))
@@ -53,7 +53,7 @@ class ReplayedSampling:
             self._is_recording = False
             self._waiting.clear()
             return
-        _add(self._graphs, layout, graph, MAX_GRAPHS)
+        _add(self._graphs, shapes, graph, MAX_GRAPHS)
 
 
 def _add(entries: collections.OrderedDict, key: Any, value: Any, most: int) -> None:

@@ -10,9 +10,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.trees import leaves
-from paddle_embodied.ops import native
 from paddle_embodied.ops.arrays import constant, to_tensor
-from paddle_embodied.ops.blocks import KEPT_RESULTS, Untraceable, unchanging_layers
+from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.cpu.blocks import KEPT_RESULTS, Untraceable, unchanging_layers
 
 MAX_TIMES = 512  # distinct inputs. None is ever dropped, because a recorded graph may read it
 Result = TypeVar("Result")

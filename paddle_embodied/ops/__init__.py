@@ -5,11 +5,11 @@ Tokens are laid end to end: activations are [tokens, width] or [tokens, heads, h
 
 from paddle_embodied.ops.activation import activation
 from paddle_embodied.ops.attention import attention
-from paddle_embodied.ops.blocks import whole_block, whole_stack
+from paddle_embodied.ops.cpu.blocks import whole_block, whole_stack
+from paddle_embodied.ops.cpu.native import plain_forms
 from paddle_embodied.ops.dropout import dropout
 from paddle_embodied.ops.feed_forward import feed_forward
 from paddle_embodied.ops.linear import Affine, linear
-from paddle_embodied.ops.native import plain_forms
 from paddle_embodied.ops.norm import gated_residual, layer_norm, rms_norm
 from paddle_embodied.ops.projections import projections
 from paddle_embodied.ops.rearranging import concatenated, part, permuted, reordered, table_rows

@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from paddle_embodied.ops import native
 from paddle_embodied.ops.compiling import compiled
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.self_check import SelfCheck
 
 ACTIVATIONS = {
@@ -46,7 +46,7 @@ class _Activation(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, up)
         ctx.kind = kind
         ctx.save_for_backward(x, *([] if up is None else [up]))
-        y = native.room(x.shape)
+        y = native.new_buffer(x.shape)
         native.call("activation", x, up, None, y, None, math.prod(x.shape), kind)
         return y
 
@@ -54,6 +54,6 @@ class _Activation(paddle.autograd.PyLayer):
     def backward(ctx: Any, d_y: Tensor) -> Any:
         x, *rest = ctx.saved_tensor()
         up = rest[0] if rest else None
-        d_x, d_up = native.room(x.shape), None if up is None else native.room(x.shape)
+        d_x, d_up = native.new_buffer(x.shape), None if up is None else native.new_buffer(x.shape)
         native.call("activation", x, up, d_y, d_x, d_up, math.prod(x.shape), ctx.kind)
         return native.gradients(ctx, d_x, d_up)

@@ -8,7 +8,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.ops import native, precision, self_check
+from paddle_embodied.ops import precision, self_check
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.gpu.attention import WIDEST_HEAD, FlashChecks, flash_attention
 from paddle_embodied.ops.plain_attention import plain_attention
 from paddle_embodied.ops.self_check import TOKENS, SelfCheck
@@ -87,7 +88,7 @@ class _Attention(paddle.autograd.PyLayer):
         native.note_inputs(ctx, q, k, v, bias)
         segments, runs, _ = ranges.tables
         (queries, heads, _), (keys, *key_heads) = q.shape, k.shape
-        out, log_sums = native.room(shape), native.room_for_backward(ctx, [queries, heads])
+        out, log_sums = native.new_buffer(shape), native.buffer_for_backward(ctx, [queries, heads])
         ctx.bias, ctx.tables, ctx.sizes = bias, ranges.tables, (queries, keys, heads, *key_heads, scale)
         native.call("attention_forward", q, k, v, bias, out, log_sums, segments, runs, len(segments), *ctx.sizes)
         ctx.save_for_backward(q, k, v, out.detach(), log_sums)
@@ -96,7 +97,7 @@ class _Attention(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
         q, k, v, out, log_sums = ctx.saved_tensor()
-        room = [native.room(item.shape) for item in (q, k, v)]
+        buffers = [native.new_buffer(item.shape) for item in (q, k, v)]
         sizes = (len(ctx.tables.groups), *ctx.sizes)
-        native.call("attention_backward", q, k, v, ctx.bias, out, log_sums, d_out, *room, *ctx.tables, *sizes)
-        return native.gradients(ctx, *room, None)
+        native.call("attention_backward", q, k, v, ctx.bias, out, log_sums, d_out, *buffers, *ctx.tables, *sizes)
+        return native.gradients(ctx, *buffers, None)

@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native
+from paddle_embodied.ops.cpu import native
 
 
 def channel_attention(q: Tensor, k: Tensor, v: Tensor, groups: int) -> Tensor:
@@ -25,13 +25,13 @@ class _ChannelAttention(paddle.autograd.PyLayer):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sizes: tuple[int, int, int, int]) -> Tensor:
         images, _, groups, size = ctx.sizes = sizes
         native.note_inputs(ctx, q, k, v)
-        out, weights = native.room(q.shape), native.room([images, groups, size, size])
+        out, weights = native.new_buffer(q.shape), native.new_buffer([images, groups, size, size])
         native.call("channel_attention_forward", q, k, v, out, weights, *sizes)
         ctx.save_for_backward(q, k, v, weights)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        room = [native.room(d_out.shape) for _ in range(3)]
-        native.call("channel_attention_backward", *ctx.saved_tensor(), d_out, *room, *ctx.sizes)
-        return native.gradients(ctx, *room)
+        buffers = [native.new_buffer(d_out.shape) for _ in range(3)]
+        native.call("channel_attention_backward", *ctx.saved_tensor(), d_out, *buffers, *ctx.sizes)
+        return native.gradients(ctx, *buffers)

@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor
 from paddle.static import InputSpec
 
-from paddle_embodied.ops import native
+from paddle_embodied.ops.cpu import native
 
 Form = Callable[..., Tensor]
 

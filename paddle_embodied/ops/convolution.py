@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native
 from paddle_embodied.ops.activation import activation
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.norm import rms_norm
 
 NORM_EPSILON = 1e-24  # as in winograd.cc
@@ -39,14 +39,14 @@ def convolution(
     is_native = native.handles(x, weight, bias, gain, residual)
     geometry = np.array([clips, inputs, outputs, *size, *result, *kernel, *stride, *before], np.int64)
     if is_native and (max(stride), kernel[2], before[2], after[2]) == (1, 3, 1, 1):
-        y = native.room(shape)
+        y = native.new_buffer(shape)
         native.call("convolution_by_rows", x, weight, bias, y, geometry, gain, residual)
         return y
     with paddle.no_grad():
         if gain is not None:
             x = activation(rms_norm(x, gain, epsilon=NORM_EPSILON), "silu")
         if is_native:
-            y = native.room(shape)
+            y = native.new_buffer(shape)
             native.call("convolution_forward", x, weight, bias, y, geometry)
         else:
             dtype = paddle.float32 if x.place.is_cpu_place() else weight.dtype  # Paddle's CPU kernel has no bfloat16

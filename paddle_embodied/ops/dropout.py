@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native
+from paddle_embodied.ops.cpu import native
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -22,7 +22,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def _masked(x: Tensor, seed: np.ndarray, rate: float) -> Tensor:
-    y = native.room(x.shape)
+    y = native.new_buffer(x.shape)
     native.call("dropout", x, y, math.prod(x.shape), seed, rate)
     return y
 

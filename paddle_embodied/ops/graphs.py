@@ -9,14 +9,13 @@ from paddle import Tensor
 from paddle.device.cuda import graphs
 
 from paddle_embodied.core.errors import UserError, one_line
-from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.ranges import Ranges, Slots
 from paddle_embodied.core.trees import leaves, map_leaves
 from paddle_embodied.ops import internals
 from paddle_embodied.ops.arrays import keeping_constants
 
 
-def layout_of(tree: Any) -> Any:
+def shapes_of(tree: Any) -> Any:
     """Equal for batches that run the same kernels on the same shapes."""
     if isinstance(tree, Tensor):
         return tuple(tree.shape), tree.dtype
@@ -28,7 +27,7 @@ def layout_of(tree: Any) -> Any:
         tree = vars(tree)
     if isinstance(tree, Mapping):
         tree = list(tree.items())
-    return tuple(map(layout_of, tree)) if isinstance(tree, list | tuple) else tree
+    return tuple(map(shapes_of, tree)) if isinstance(tree, list | tuple) else tree
 
 
 def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
@@ -50,7 +49,7 @@ def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
 
 
 class Graph:
-    """`work(*inputs)`, recorded on copies of the inputs. A call takes other inputs of the same layout."""
+    """`work(*inputs)`, recorded on copies of the inputs. A call takes other inputs of the same shapes."""
 
     def __init__(self, work: Callable[..., Any], inputs: tuple) -> None:
         self.inputs = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from paddle_embodied.ops import native
+from paddle_embodied.ops.cpu import native
 
 
 def unfold(x: Tensor, kernel: int, stride: int) -> Tensor:
@@ -35,13 +35,13 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor, plus_input: bool = False)
 class _Unfold(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: list[int], sizes: tuple[int, ...]) -> Tensor:
-        ctx.sizes, y = sizes, native.room(shape)
+        ctx.sizes, y = sizes, native.new_buffer(shape)
         native.call("unfold_forward", x, y, *sizes)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Tensor:
-        d_x = native.room(ctx.sizes[:4])
+        d_x = native.new_buffer(ctx.sizes[:4])
         native.call("unfold_backward", d_y, d_x, *ctx.sizes)
         return d_x
 
@@ -52,7 +52,7 @@ class _Depthwise(paddle.autograd.PyLayer):
         ctx.plus_input = plus_input
         native.note_inputs(ctx, x, weight, bias)
         ctx.save_for_backward(x, weight)
-        y = native.room(x.shape)
+        y = native.new_buffer(x.shape)
         native.call("depthwise", x, weight, bias, y, False, plus_input, *x.shape)
         return y
 

@@ -139,7 +139,7 @@ GRADIENT_PROPERTIES = ("grad_",)
 GRADIENT_METHODS = ("gradient", "_grad_ivar")
 
 
-def plain_parameter(like: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+def dense_parameter(like: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
     """A new parameter that holds `value`, and is trainable if `like` is."""
     parameter = Parameter(value.shape, value.dtype, name=paddle.utils.unique_name.generate(f"{like.name}_deepcopy"))
     become(parameter, value)

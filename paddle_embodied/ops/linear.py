@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import matrix_libraries, native, precision, products
+from paddle_embodied.ops import precision
+from paddle_embodied.ops.cpu import matrix_libraries, native, products
 from paddle_embodied.ops.gpu.linear import half_linear, is_under_autocast
 from paddle_embodied.ops.self_check import SelfCheck
 
@@ -45,11 +46,11 @@ class _Linear(paddle.autograd.PyLayer):
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else [x]))  # a frozen layer keeps no activation
         ctx.owners = products.gradient_owners([weight])
         ctx.library, ctx.sizes = matrix_libraries.current(), products.sizes_of(x.shape, shape[-1])
-        return products.forward(ctx.library, x, weight, bias, residual, native.room(shape), ctx.sizes)
+        return products.forward(ctx.library, x, weight, bias, residual, native.new_buffer(shape), ctx.sizes)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         weight, x = (*ctx.saved_tensor(), None)[:2]
-        room = native.gradient_buffers(ctx, ctx.owners, first=1)
-        products.backward(ctx.library, x, weight, d_y, room, ctx.sizes)
-        return native.gradients(ctx, d_y, *room)
+        buffers = native.gradient_buffers(ctx, ctx.owners, first=1)
+        products.backward(ctx.library, x, weight, d_y, buffers, ctx.sizes)
+        return native.gradients(ctx, d_y, *buffers)

@@ -9,8 +9,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native, precision
+from paddle_embodied.ops import precision
 from paddle_embodied.ops.compiling import compiled
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.gpu import norm as fused
 from paddle_embodied.ops.modulation import for_tokens, modulated, table_gradient
 from paddle_embodied.ops.self_check import SelfCheck
@@ -200,7 +201,7 @@ class _Norm(paddle.autograd.PyLayer):
         epsilon: float,
     ) -> Tensor:
         native.note_inputs(ctx, x, scale, shift, groups)
-        y, moments = native.room(x.shape), native.room_for_backward(ctx, [sizes[0], 2])
+        y, moments = native.new_buffer(x.shape), native.buffer_for_backward(ctx, [sizes[0], 2])
         settings = (*sizes, centred, offset, epsilon)
         native.call("norm_forward", x, scale, shift, groups, y, moments, *settings, refusal=_about_groups(*sizes))
         ctx.save_for_backward(x, moments, *([] if scale is None else [scale]))
@@ -210,9 +211,9 @@ class _Norm(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         x, moments, scale = (*ctx.saved_tensor(), None)[:3]
-        room = native.gradient_buffers(ctx)
-        native.call("norm_backward", x, scale, ctx.groups, moments, d_y, *room[:3], *ctx.settings)
-        return native.gradients(ctx, *room)
+        buffers = native.gradient_buffers(ctx)
+        native.call("norm_backward", x, scale, ctx.groups, moments, d_y, *buffers[:3], *ctx.settings)
+        return native.gradients(ctx, *buffers)
 
 
 class _Residual(paddle.autograd.PyLayer):
@@ -221,7 +222,7 @@ class _Residual(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, branch, gate, groups)
         ctx.save_for_backward(branch, gate)
         ctx.groups, ctx.sizes = groups, sizes
-        y = native.room(x.shape)
+        y = native.new_buffer(x.shape)
         native.call("residual_forward", x, branch, gate, groups, y, *sizes, refusal=_about_groups(*sizes))
         return y
 

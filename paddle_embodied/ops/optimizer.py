@@ -6,7 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import internals, matrix_libraries, native
+from paddle_embodied.ops import internals
+from paddle_embodied.ops.cpu import matrix_libraries, native
 from paddle_embodied.ops.self_check import SelfCheck
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the polynomial's factors, from the constant one up
@@ -37,8 +38,8 @@ def adam(
     keep, correction = 1 - rate * decay, math.sqrt(1 - beta2**step)
     rate, epsilon = rate * correction / (1 - beta1**step), epsilon * correction
     if native.handles(weight, gradient):
-        figures = map(float, (gradient_scale, l2, keep, beta1, beta2, rate, epsilon))
-        native.call("adam", weight, gradient, first, second, weight.shape[0], *figures)
+        scalars = map(float, (gradient_scale, l2, keep, beta1, beta2, rate, epsilon))
+        native.call("adam", weight, gradient, first, second, weight.shape[0], *scalars)
         return
     gradient = gradient * gradient_scale + weight * l2
     first.scale_(beta1).add_(gradient * (1 - beta1))
@@ -86,8 +87,8 @@ def muon(
     # This gives the update about the size of AdamW's, so that one learning rate serves both.
     keep, rate = 1 - rate * decay, rate * 0.2 * math.sqrt(max(weight.shape))
     if native.handles(weight, gradient, momentum) and weight.is_contiguous() and momentum.is_contiguous():
-        figures = map(float, (beta, keep, rate, _LEAST_NORM, *_NEWTON_SCHULZ))
-        native.call("muon", matrix_libraries.current(), weight, gradient, momentum, *weight.shape, iterations, *figures)
+        scalars = map(float, (beta, keep, rate, _LEAST_NORM, *_NEWTON_SCHULZ))
+        native.call("muon", matrix_libraries.current(), weight, gradient, momentum, *weight.shape, iterations, *scalars)
         return
     new_part = gradient * (1 - beta)
     momentum.scale_(beta).add_(new_part)

@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.ops import native
 from paddle_embodied.ops.arrays import constant
+from paddle_embodied.ops.cpu import native
 
 _QUERIES = 512  # of one sample at a time, which bounds the scores
 _PAIRS = 1 << 21  # of a query and a key, in several samples that go together

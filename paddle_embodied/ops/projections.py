@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import matrix_libraries, native, products
+from paddle_embodied.ops.cpu import matrix_libraries, native, products
 from paddle_embodied.ops.gpu.linear import half_linear, is_under_autocast
 from paddle_embodied.ops.linear import Affine, linear
 from paddle_embodied.ops.rearranging import column_parts
@@ -67,7 +67,7 @@ class _Projections(paddle.autograd.PyLayer):
             for part in range(parts)
         ]
         for layer, sizes in ctx.products:
-            y = native.room(_result_shape(shape, sizes[-1], head_size))
+            y = native.new_buffer(_result_shape(shape, sizes[-1], head_size))
             results.append(products.forward(ctx.library, x, weights[layer], parameters[2 * layer + 1], None, y, sizes))
         return tuple(results)
 
@@ -77,6 +77,6 @@ class _Projections(paddle.autograd.PyLayer):
         d_x, *d_parameters = native.gradient_buffers(ctx, ctx.owners)
         x = saved[-1] if len(saved) > len(d_parameters) // 2 else None
         for place, ((layer, sizes), d_y) in enumerate(zip(ctx.products, d_results, strict=True)):
-            room = d_x, *d_parameters[2 * layer : 2 * layer + 2]
-            products.backward(ctx.library, x, saved[layer], d_y, room, sizes, adds=place > 0)
+            buffers = d_x, *d_parameters[2 * layer : 2 * layer + 2]
+            products.backward(ctx.library, x, saved[layer], d_y, buffers, sizes, adds=place > 0)
         return native.gradients(ctx, d_x, *d_parameters)

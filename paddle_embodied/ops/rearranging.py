@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.ranges import offsets
-from paddle_embodied.ops import native
 from paddle_embodied.ops.arrays import constant, filled
+from paddle_embodied.ops.cpu import native
 
 _MOST_KEPT_ZEROS = 1 << 15
 
@@ -84,7 +84,7 @@ def sum_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
 def _copy(x: Tensor, order: list[int]) -> Tensor:
     shape = np.array(x.shape, np.int64)
     strides = np.append(np.cumprod(shape[:0:-1])[::-1], 1).astype(np.int64)
-    y = native.room(shape[order].tolist())
+    y = native.new_buffer(shape[order].tolist())
     native.call("gather_strided", x, y, shape[order], strides[order], len(order))
     return y
 
@@ -104,7 +104,7 @@ class _Part(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, start: int, end: int, axis: int) -> Tensor:
         before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        entry, y = math.prod(after), native.room([*before, end - start, *after])
+        entry, y = math.prod(after), native.new_buffer([*before, end - start, *after])
         ctx.shape, ctx.in_whole = x.shape, (start * entry, length * entry)
         ctx.runs = math.prod(before), (end - start) * entry
         native.call("copy_runs", x, *ctx.in_whole, y, 0, ctx.runs[1], *ctx.runs)
@@ -112,7 +112,7 @@ class _Part(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Tensor:
-        d_x = native.room(ctx.shape)
+        d_x = native.new_buffer(ctx.shape)
         native.call("fill_with_zeros", d_x, math.prod(ctx.shape))
         native.call("copy_runs", d_y, 0, ctx.runs[1], d_x, *ctx.in_whole, *ctx.runs)
         return d_x
@@ -122,7 +122,7 @@ class _Concatenation(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, *parts: Tensor) -> Tensor:
         native.note_inputs(ctx, *parts)
-        joined = native.room([sum(item.shape[0] for item in parts), *parts[0].shape[1:]])
+        joined = native.new_buffer([sum(item.shape[0] for item in parts), *parts[0].shape[1:]])
         ctx.spans = list(itertools.pairwise(offsets(math.prod(item.shape) for item in parts)))
         for item, (start, end) in zip(parts, ctx.spans, strict=True):
             native.call("copy_runs", item, 0, 0, joined, start, 0, 1, end - start)
@@ -130,11 +130,11 @@ class _Concatenation(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, d_joined: Tensor) -> Any:
-        room = native.gradient_buffers(ctx)
-        for d_part, (start, end) in zip(room, ctx.spans, strict=True):
+        buffers = native.gradient_buffers(ctx)
+        for d_part, (start, end) in zip(buffers, ctx.spans, strict=True):
             if d_part is not None:
                 native.call("copy_runs", d_joined, start, 0, d_part, 0, 0, 1, end - start)
-        return tuple(room)
+        return tuple(buffers)
 
 
 class _ColumnParts(paddle.autograd.PyLayer):
@@ -142,14 +142,14 @@ class _ColumnParts(paddle.autograd.PyLayer):
     def forward(ctx: Any, x: Tensor, parts: int) -> tuple[Tensor, ...]:
         *leading, columns = ctx.shape = x.shape
         rows, width = ctx.runs = math.prod(leading), columns // parts
-        results = tuple(native.room([*leading, width]) for _ in range(parts))
+        results = tuple(native.new_buffer([*leading, width]) for _ in range(parts))
         for index, result in enumerate(results):
             native.call("copy_runs", x, index * width, columns, result, 0, width, rows, width)
         return results
 
     @staticmethod
     def backward(ctx: Any, *d_parts: Tensor) -> Tensor:
-        d_x, (rows, width) = native.room(ctx.shape), ctx.runs
+        d_x, (rows, width) = native.new_buffer(ctx.shape), ctx.runs
         for index, d_part in enumerate(d_parts):
             native.call("copy_runs", d_part, 0, width, d_x, index * width, ctx.shape[-1], rows, width)
         return d_x
@@ -161,7 +161,7 @@ class _TableRows(paddle.autograd.PyLayer):
         native.note_inputs(ctx, table)
         count, *shape = table.shape
         ctx.owner, ctx.rows = native.buffer_owner(table), (rows, len(rows), math.prod(shape), count)
-        picked = native.room([len(rows), *shape])
+        picked = native.new_buffer([len(rows), *shape])
         native.call("pick_rows", table, picked, *ctx.rows)
         return picked
 

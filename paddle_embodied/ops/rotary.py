@@ -5,7 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native, precision
+from paddle_embodied.ops import precision
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.gpu import rotary as fused
 from paddle_embodied.ops.self_check import SelfCheck
 
@@ -65,12 +66,12 @@ class _Rotary(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.angles, ctx.interleaved = (cos, sin), interleaved
-        y = native.room(x.shape)
+        y = native.new_buffer(x.shape)
         native.call("rotary", x, cos, sin, y, *x.shape, interleaved, 1.0)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        d_x = native.room(d_y.shape)
+        d_x = native.new_buffer(d_y.shape)
         native.call("rotary", d_y, *ctx.angles, d_x, *d_y.shape, ctx.interleaved, -1.0)
         return d_x, None, None

@@ -16,7 +16,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.errors import one_line
-from paddle_embodied.ops import devices, native, precision
+from paddle_embodied.ops import devices, precision
+from paddle_embodied.ops.cpu import native
 
 HALF_TYPES = precision.HALF_TYPES  # the checks run in the first
 TOKENS, WIDTH = 320, 512  # the shape of a check's two inputs

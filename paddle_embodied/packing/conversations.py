@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paddle_embodied.packing.lines import BadRow
-from paddle_embodied.packing.row_layouts import PLACEHOLDER, ROLES, image_paths, standard_row
+from paddle_embodied.packing.row_formats import PLACEHOLDER, ROLES, image_paths, standard_row
 
 
 class Turn(NamedTuple):

@@ -23,7 +23,7 @@ from paddle_embodied.packing.image_rules import ImagePlan
 from paddle_embodied.packing.images import image_size
 from paddle_embodied.packing.lines import BadRow, JsonLines
 from paddle_embodied.packing.processor import ChatProcessor, FarTooLong
-from paddle_embodied.packing.row_layouts import USED_KEYS, standard_row
+from paddle_embodied.packing.row_formats import USED_KEYS, standard_row
 
 _CACHE_VERSION = 2  # raise it when the same input would be counted differently
 

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.packing.conversations import Turn
 from paddle_embodied.packing.lines import BadRow
-from paddle_embodied.packing.row_layouts import PLACEHOLDER
+from paddle_embodied.packing.row_formats import PLACEHOLDER
 
 _PROBE = (Turn("system", "Be brief."), Turn("user", "Which one?"), Turn("assistant", "That one."))
 

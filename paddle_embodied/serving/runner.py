@@ -24,7 +24,7 @@ from paddle_embodied.transforms.pipeline import InverseTransform, Pipeline
 
 
 @dataclass(frozen=True)
-class Request:
+class Prepared:
     """An observation that has been checked and transformed, and is ready for the network."""
 
     session: "PolicyRunner"
@@ -125,7 +125,7 @@ class PolicyRunner:
 
     # A server takes these three steps apart, so that the network can run several clients' requests at once.
 
-    def prepare(self, observation: Mapping[str, Any]) -> Request:
+    def prepare(self, observation: Mapping[str, Any]) -> Prepared:
         observations.check_keys(observation)
         name = observation.get("embodiment")
         robot = observations.choose_robot(self.family.robots, self.embodiment if name is None else name)
@@ -143,7 +143,7 @@ class PolicyRunner:
         unlabelled = None if self.guidance in (0, 1) else self.pipeline.apply(raw.replace(instruction=task), None)[0]
         steering = None if previous is None else self._steering(robot, inverse, *previous)
         draw, warnings = Draw(self.seed, self._calls), self._warnings(raw, robot)
-        return Request(self, draw, sample, inverse, steering, warnings, unlabelled, raw.extras.get("subtask"))
+        return Prepared(self, draw, sample, inverse, steering, warnings, unlabelled, raw.extras.get("subtask"))
 
     def _with_subtask(self, raw: Sample) -> Sample:
         episodes = self.family.episodes
@@ -175,7 +175,7 @@ class PolicyRunner:
             return []
         return observations.state_warnings(sample.state[0], trained)
 
-    def predict(self, requests: Sequence[Request], noises: Mapping[str, Any] | None = None) -> list[np.ndarray]:
+    def predict(self, requests: Sequence[Prepared], noises: Mapping[str, Any] | None = None) -> list[np.ndarray]:
         """Each request's actions, in the model's units. Several may come from different sessions if `can_batch`."""
         sessions, draws = [request.session for request in requests], [request.draw for request in requests]
         batch = self.family.episodes.collate([request.sample for request in requests], draws)
@@ -193,7 +193,7 @@ class PolicyRunner:
             session._calls = draw.step + 1  # so that a request which is run again counts once
         return list(actions.astype("float32").numpy())
 
-    def finish(self, request: Request, actions: np.ndarray) -> dict[str, Any]:
+    def finish(self, request: Prepared, actions: np.ndarray) -> dict[str, Any]:
         # Checked on both sides, since a transform may clip a NaN away, or overflow.
         in_robot_units = request.inverse(actions) if np.isfinite(actions).all() else actions
         require(
@@ -219,7 +219,7 @@ def _as_tensors(batch: Any) -> Any:
     return map_leaves(lambda x: paddle.to_tensor(x) if isinstance(x, np.ndarray) else x, batch)
 
 
-def _joined_steering(requests: Sequence[Request]) -> Steering | None:
+def _joined_steering(requests: Sequence[Prepared]) -> Steering | None:
     steered = [request.steering for request in requests if request.steering is not None]
     if not steered:
         return None

@@ -1,4 +1,4 @@
-"""`--cuda-graphs`: a micro-batch's forward and backward passes, recorded once for each layout and then replayed."""
+"""`--cuda-graphs`: a micro-batch's forward and backward passes, recorded once for each shapes and then replayed."""
 
 import dataclasses
 import logging
@@ -13,13 +13,13 @@ from paddle_embodied.core.family import Batch
 from paddle_embodied.core.trees import leaves, map_leaves
 from paddle_embodied.distributed.sharding.optimizer import ShardedOptimizer
 from paddle_embodied.ops.arrays import to_floats
-from paddle_embodied.ops.graphs import Graph, layout_of
+from paddle_embodied.ops.graphs import Graph, shapes_of
 from paddle_embodied.training.losses import weighted_loss
 
 logger = logging.getLogger(__name__)
 
 MAX_GRAPHS = 4  # each holds its own activations
-MAX_WAITING = 32  # layouts that have been seen once
+MAX_WAITING = 32  # shapes that have been seen once
 _TOLERANCE = 0.02
 
 Passes = tuple[dict[str, Tensor], list[Tensor | None]]  # each loss term's sum, and each parameter's gradient
@@ -37,7 +37,7 @@ def _distance(first: Passes, second: Passes, weight: float = 1.0) -> float:
 
 
 class Graphs:
-    """A layout is recorded when it comes a second time. Its first replay must match an ordinary pass."""
+    """A shapes is recorded when it comes a second time. Its first replay must match an ordinary pass."""
 
     def __init__(self, loss_sums: Callable[[Batch], Mapping[str, Tensor]], optimizer: ShardedOptimizer) -> None:
         self.loss_sums, self.optimizer = loss_sums, optimizer
@@ -49,21 +49,21 @@ class Graphs:
         """Of the loss that `weights` make of the terms. None if this batch must run the ordinary way."""
         bare = dataclasses.replace(batch, counts={})  # type: ignore[type-var]
         inputs = bare, {term: paddle.full([], weight, "float32") if weight else 0.0 for term, weight in weights.items()}
-        layout = layout_of(inputs)
-        if layout not in self._graphs and self._is_recording:
-            if layout in self._waiting:
-                self._record(layout, self._waiting.pop(layout), inputs)
+        shapes = shapes_of(inputs)
+        if shapes not in self._graphs and self._is_recording:
+            if shapes in self._waiting:
+                self._record(shapes, self._waiting.pop(shapes), inputs)
             elif len(self._waiting) < MAX_WAITING:
-                self._waiting[layout] = inputs
+                self._waiting[shapes] = inputs
             else:
                 self._stop_recording("few batches have the same shapes")
-        return _copied(self._graphs[layout](inputs)) if layout in self._graphs else None
+        return _copied(self._graphs[shapes](inputs)) if shapes in self._graphs else None
 
     def _passes(self, batch: Batch, weights: Mapping[str, Tensor]) -> Passes:
         sums = dict(self.loss_sums(batch))
         return sums, self.optimizer.gradients_of(weighted_loss(sums, weights))
 
-    def _record(self, layout: Any, earlier: tuple, inputs: tuple) -> None:
+    def _record(self, shapes: Any, earlier: tuple, inputs: tuple) -> None:
         if len(self._graphs) == MAX_GRAPHS:
             return self._stop_recording(f"the limit is {MAX_GRAPHS} sets of shapes")
         try:
@@ -72,7 +72,7 @@ class Graphs:
             raise
         except Exception as failure:  # Paddle raises many kinds
             return self._stop_recording(one_line(failure))
-        self._graphs[layout] = graph
+        self._graphs[shapes] = graph
         return None
 
     def _checked_graph(self, earlier: tuple, inputs: tuple) -> Graph:

@@ -31,9 +31,9 @@ from paddle_embodied.training.graphs import Graphs
 from paddle_embodied.training.logs import Log
 from paddle_embodied.training.losses import SAMPLES, added, mean_losses, term_weights, weighted_loss
 from paddle_embodied.training.preparing import set_peak_rates
+from paddle_embodied.training.profiling import Profiler
 from paddle_embodied.training.schedules import multiplier
 from paddle_embodied.training.stopping import StopRequest
-from paddle_embodied.training.tracing import Tracer
 from paddle_embodied.training.unused_settings import unused_settings
 
 (EMA,) = MovingAverage.slots
@@ -63,7 +63,7 @@ class Trainer:
             precision.keep_in_float32(policy, policy.plan.float32)
         self.average = None if config.ema_decay is None else MovingAverage(config.ema_decay)
         if self.average is not None:
-            optimizer.add_follower(self.average)
+            optimizer.add_average(self.average)
 
     @property
     def slots(self) -> list[str]:
@@ -142,16 +142,16 @@ class Trainer:
     def train_step(self, batches: Sequence[Batch]) -> dict[str, float]:
         """One update, or none: all ranks see the same loss and norm, so they skip together."""
         config, rate = self.config, multiplier(self.config, self.step)
-        figures = self.accumulate_gradients(batches)
-        is_broken = config.check_for_nan_in_loss_and_grad and not math.isfinite(figures["loss"] + figures["grad_norm"])
+        metrics = self.accumulate_gradients(batches)
+        is_broken = config.check_for_nan_in_loss_and_grad and not math.isfinite(metrics["loss"] + metrics["grad_norm"])
         with self.timed("optimizer"):
-            if is_broken or figures["loss"] > config.loss_spike_threshold:
+            if is_broken or metrics["loss"] > config.loss_spike_threshold:
                 self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
             else:
                 self.skipped_in_a_row = 0
                 self._update(rate)
             self.optimizer.clear_grad(set_to_zero=False)
-        return figures | {"lr": rate * config.lr_base, "skipped_steps": self.skipped}
+        return metrics | {"lr": rate * config.lr_base, "skipped_steps": self.skipped}
 
     def _update(self, rate: float) -> None:
         if self.config.lr_delay:
@@ -159,7 +159,7 @@ class Trainer:
         self.optimizer.set_lr(rate)
         self.optimizer.step()
         if self.average is not None:
-            self.optimizer.update_follower(self.average, self.step + 1)
+            self.optimizer.update_average(self.average, self.step + 1)
 
     @paddle.no_grad()
     def validate(self, steps: Steps) -> dict[str, float]:
@@ -196,7 +196,7 @@ class Trainer:
         for sentence in unused_settings(config, validates=held_out is not None):
             logging.getLogger(__name__).warning(sentence)
         self.policy.train()
-        with self.stop_request as stop, _garbage_collection(config), Tracer(config, self.world.rank) as tracer:
+        with self.stop_request as stop, _garbage_collection(config), Profiler(config, self.world.rank) as tracer:
             while self.step < config.train_iters and not stopped_by:
                 tracer.before(self.step + 1)
                 try:
@@ -243,12 +243,12 @@ class Trainer:
         with self.timed("data"):
             micro_batches = next(batches)
         with self.computing(micro_batches):
-            figures = self.train_step(micro_batches)
+            metrics = self.train_step(micro_batches)
         self.step, self.samples = self.step + 1, self.samples + self.batch_size
         if config.manual_gc and config.manual_gc_interval and self.step % config.manual_gc_interval == 0:
             gc.collect()
         speed = {"samples": self.samples, "samples_per_s": self.batch_size / (time.perf_counter() - started)}
-        return {"step": self.step} | figures | speed | {f"{part}_s": round(s, 5) for part, s in self.seconds.items()}
+        return {"step": self.step} | metrics | speed | {f"{part}_s": round(s, 5) for part, s in self.seconds.items()}
 
     def _check_progress(self, loss: float) -> None:
         require(

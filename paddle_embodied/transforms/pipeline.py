@@ -2,15 +2,59 @@
 
 import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from paddle_embodied.core.config import Augmentation
 from paddle_embodied.core.model import Model
-from paddle_embodied.core.sample import Robot, Sample, Transform
+from paddle_embodied.core.sample import Robot, Sample, Transform, is_wrist_camera
 from paddle_embodied.robots.statistics import Statistics
-from paddle_embodied.transforms.augmentation import augmented
-from paddle_embodied.transforms.images import Resize
+from paddle_embodied.transforms.images import ColorJitter, Resize
+
+_NO_CHANGE = {"crop": 1.0, "rotation": 0.0, "brightness": 0.0, "contrast": 0.0, "saturation": 0.0, "hue": 0.0}
+_PRESETS = {
+    "none": {},
+    "openpi": {"crop": 0.95, "rotation": 5.0, "brightness": 0.3, "contrast": 0.4, "saturation": 0.5},
+}
+
+
+@dataclass(frozen=True)
+class MoveViews(Transform):
+    """Crops and turns each fixed view, alike in all its frames. A wrist view is left alone, because the place of the
+    gripper in it never changes."""
+
+    crop: float
+    rotation: float
+
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        if rng is None:
+            return sample
+        fixed = {name: self._moved(frames, rng) for name, frames in sample.images.items() if not is_wrist_camera(name)}
+        return sample.replace(images={**sample.images, **fixed})
+
+    def _moved(self, frames: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        height, width = frames.shape[1:3]
+        middle = np.array([width - 1, height - 1]) / 2
+        shift = rng.uniform(-0.5, 0.5, 2) * (1 - self.crop) * (width, height)
+        # It takes each pixel of the result to its place in the frame.
+        matrix = cv2.getRotationMatrix2D(middle.tolist(), rng.uniform(-self.rotation, self.rotation), self.crop)
+        matrix[:, 2] += shift
+        flags, border = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
+        return np.stack([cv2.warpAffine(one, matrix, (width, height), None, flags, border) for one in frames])
+
+
+def augmented(steps: Sequence[Transform], settings: Augmentation) -> list[Transform]:
+    """A family's steps, with the random ones of `settings` before them. Colours that it sets replace the family's."""
+    given = {key: value for key in _NO_CHANGE if (value := getattr(settings, key)) is not None}
+    amounts = _PRESETS[settings.preset] | given
+    colours = {key: amounts[key] for key in ("brightness", "contrast", "saturation", "hue") if key in amounts}
+    crop, rotation = ((_NO_CHANGE | amounts)[key] for key in ("crop", "rotation"))
+    added: list[Transform] = [MoveViews(crop, rotation)] if crop < 1 or rotation else []
+    if any(colours.values()) and not any(isinstance(step, ColorJitter) for step in steps):
+        added.append(dataclasses.replace(ColorJitter(0, 0, 0, 0), **colours))
+    return added + [dataclasses.replace(step, **colours) if isinstance(step, ColorJitter) else step for step in steps]
 
 
 class Pipeline:

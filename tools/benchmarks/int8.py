@@ -53,7 +53,7 @@ if __name__ == "__main__":
     parser.add_argument("--dataset")
     arguments = parser.parse_args()
     import_paddle()
-    from paddle_embodied.ops.machine import tune_allocator
+    from paddle_embodied.ops.cpu.machine import tune_allocator
 
     tune_allocator()
     print(

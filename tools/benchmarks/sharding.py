@@ -74,7 +74,7 @@ def steps_on_request(address, stage):
     """One rank or independent process. It takes a step whenever `scaling` says so, and answers with its seconds."""
     from paddle_embodied import load_config
     from paddle_embodied.api.assembly import assemble
-    from paddle_embodied.ops.machine import tune_allocator
+    from paddle_embodied.ops.cpu.machine import tune_allocator
 
     tune_allocator()
     config = load_config("pi05_bench", dataset_format="dummy", train_iters=1000, sharding_stage=stage)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_embodied.evaluation.catalog import make_benchmark
-from paddle_embodied.evaluation.fitting import fit_to_policy
+from paddle_embodied.evaluation.closed_loop import fit_to_policy
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol, play
 from paddle_embodied.serving.client import PolicyClient
 from paddle_embodied.serving.server import PolicyServer

@@ -6,7 +6,7 @@ import pytest
 
 from paddle_embodied.backbones.patch_grids import Splice
 from paddle_embodied.backbones.qwen3 import Qwen3Model
-from paddle_embodied.backbones.qwen3_layout import prompt_positions, rotary_angles
+from paddle_embodied.backbones.qwen3_inputs import prompt_positions, rotary_angles
 from paddle_embodied.backbones.sizes import Qwen3Size, Qwen3VisionSize
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.ranges import Ranges

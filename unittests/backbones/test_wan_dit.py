@@ -4,9 +4,9 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_embodied.backbones import wan_layout
+from paddle_embodied.backbones import wan_tokens
 from paddle_embodied.backbones.wan_dit import WanDiT, diffusers_names, original_names
-from paddle_embodied.backbones.wan_layout import WAN21_I2V_14B, TextLayout, TokenLayout, WanSize, owner_ranges
+from paddle_embodied.backbones.wan_tokens import WAN21_I2V_14B, TextRows, TokenRows, WanSize, owner_ranges
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.naming import upstream_names
 from paddle_embodied.nn.positions import Angles
@@ -17,7 +17,7 @@ from unittests.parity import Reference, assert_close
 TINY = WanSize(2, 32, 2, 16, 40, in_channels=6, out_channels=6, text_width=12, time_width=16)
 SIZES = {"2.2": TINY, "2.1": dataclasses.replace(TINY, in_channels=9, out_channels=4, image_width=10)}
 SIGMAS = {"2.2": [0, 0.3, 0.3, 0, 0.85, 0.125], "2.1": [0.3] * 3 + [0.85] * 3}
-RADIANS = wan_layout.grid_radians(wan_layout.grid_positions(3, 2, 3), 16)
+RADIANS = wan_tokens.grid_radians(wan_tokens.grid_positions(3, 2, 3), 16)
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,8 @@ def loaded(reference, version):
 @pytest.mark.parametrize("version", SIZES)
 def test_output_and_gradients_match_diffusers(reference, version, form):
     dit, tensors = loaded(reference, version)
-    prompts, runs = TextLayout.of([8, 3], 8 if version == "2.2" else 512), [(18, 0), (18, 1)]
-    layout = TokenLayout(
+    prompts, runs = TextRows.of([8, 3], 8 if version == "2.2" else 512), [(18, 0), (18, 1)]
+    layout = TokenRows(
         np.repeat(np.arange(6, dtype=np.int32), 6),
         Angles.of(np.tile(RADIANS, (2, 1))),
         Ranges.blocks([18, 18]),
@@ -44,28 +44,28 @@ def test_output_and_gradients_match_diffusers(reference, version, form):
         owner_ranges(runs, [5, 5]),
     )
     words = normal("text", 2, 512, 12)
-    patches = np.concatenate([*map(wan_layout.to_patches, normal("latents", 2, dit.size.in_channels, 3, 4, 6))])
+    patches = np.concatenate([*map(wan_tokens.to_patches, normal("latents", 2, dit.size.in_channels, 3, 4, 6))])
     image = normal("image", 10, 10) if version == "2.1" else None
     context = dit.context(*to_tensors((np.concatenate([words[0, :8], words[1, :3]]), prompts, image)))
-    patches, layout, features = to_tensors((patches, layout, wan_layout.time_features(SIGMAS[version], 16)))
+    patches, layout, features = to_tensors((patches, layout, wan_tokens.time_features(SIGMAS[version], 16)))
     time = dit.time(features)
     x, _ = dit(dit.patch_embedding(patches), time.modulation, context, layout)
     output = dit.head(x, time.embedding, layout.groups)
     output.square().mean().backward()
-    clips = paddle.stack([wan_layout.from_patches(clip, 4, 6) for clip in paddle.split(output, 2)])
+    clips = paddle.stack([wan_tokens.from_patches(clip, 4, 6) for clip in paddle.split(output, 2)])
     assert_close(clips, reference[f"{version}/output"])
     reference.check_gradients(dit, tensors, f"{version}/grad/")
 
 
 def test_a_cache_and_unfinished_tokens_change_nothing(reference):
     dit, _ = loaded(reference, "2.2")
-    prompt, x = TextLayout.of([3], 8), paddle.to_tensor(normal("x", 18, 32))
+    prompt, x = TextRows.of([3], 8), paddle.to_tensor(normal("x", 18, 32))
     context = dit.context(*to_tensors((normal("text", 3, 12), prompt)), reuse=True)
-    modulation = dit.time(paddle.to_tensor(wan_layout.time_features([0.4], 16))).modulation
+    modulation = dit.time(paddle.to_tensor(wan_tokens.time_features([0.4], 16))).modulation
 
     def run(start, end, spans, **options):
         groups, texts = np.zeros(end - start, np.int32), owner_ranges([(end - start, 0)], prompt.key_lengths)
-        layout = to_tensors(TokenLayout(groups, Angles.of(RADIANS[start:end]), Ranges(spans), texts))
+        layout = to_tensors(TokenRows(groups, Angles.of(RADIANS[start:end]), Ranges(spans), texts))
         return dit(x[start:end], modulation, context, layout, **options)
 
     whole, _ = run(0, 18, [(0, 6, 0, 6), (6, 18, 0, 18)])

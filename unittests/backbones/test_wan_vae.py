@@ -5,8 +5,14 @@ import paddle
 import pytest
 
 from paddle_embodied.backbones import wan_vae
-from paddle_embodied.backbones.wan_vae import Stream, WanDecoder, WanEncoder
-from paddle_embodied.backbones.wan_vae_names import DECODER_TENSORS, ENCODER_TENSORS, vae_tensors
+from paddle_embodied.backbones.wan_vae import (
+    DECODER_TENSORS,
+    ENCODER_TENSORS,
+    Stream,
+    WanDecoder,
+    WanEncoder,
+    vae_tensors,
+)
 from paddle_embodied.backbones.wan_vae_size import WAN21_VAE, WanVaeSize
 from paddle_embodied.core.errors import UserError
 from unittests.named_values import normal, pixels

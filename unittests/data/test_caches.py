@@ -11,9 +11,8 @@ from paddle_embodied import UserError, load_config
 from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.core.sample import Draw
 from paddle_embodied.data import handles, summaries, video
-from paddle_embodied.data.rare_values import widened
 from paddle_embodied.data.sampler import STRETCH, Sampler
-from paddle_embodied.ops.linear import Affine
+from paddle_embodied.data.summaries import widened
 from paddle_embodied.robots.statistics import Summary
 from unittests.data.recordings import key_of, record, spelled, video_file, write
 
@@ -137,10 +136,10 @@ def test_a_rare_move_is_scaled_to_a_bounded_value_and_back(mode, moves, noise):
     values = np.random.default_rng(0).normal(0, [noise, 1], (10_000, 2))
     values[:moves, 0] = 1
     summary = Summary.of(values)
-    scaling = Affine.fit(widened(summary, "action"), mode)
+    scaling = widened(summary, "action").scale(mode)
     assert np.abs(scaling.forward(values)).max() <= 10
     np.testing.assert_allclose(scaling.backward(scaling.forward(values)), values, atol=1e-5)
-    np.testing.assert_array_equal(scaling.forward(values)[:, 1], Affine.fit(summary, mode).forward(values)[:, 1])
+    np.testing.assert_array_equal(scaling.forward(values)[:, 1], summary.scale(mode).forward(values)[:, 1])
 
 
 @pytest.mark.parametrize("relative", ["[]", "[0]"])
@@ -153,7 +152,5 @@ def test_statistics_of_a_selection_still_hold_a_rare_move(tmp_path, monkeypatch,
     data = run_data(
         write(recording, tmp_path / "data"), f"model.relative_action_dims={relative}", "model.action_horizon=2"
     )
-    assert Affine.fit(data.statistics["arm"]["action"], "q99").forward(np.ones((1, 4)))[0, 3] == pytest.approx(
-        1, abs=0.01
-    )
+    assert data.statistics["arm"]["action"].scale("q99").forward(np.ones((1, 4)))[0, 3] == pytest.approx(1, abs=0.01)
     assert "action dimensions 3 (usually" in said.text

@@ -64,7 +64,7 @@ def freeze_while_sending(order):
 def test_a_frozen_worker_is_given_up_on_after_the_time_out():
     threads = threading.active_count()
     with pytest.raises(UserError, match="It was asked for sample 7"):
-        list(loader.load_steps(freeze_while_sending, [[[]], [[(7, None)]]], 1, "fork", loader.Patience(timeout=0.5)))
+        list(loader.load_steps(freeze_while_sending, [[[]], [[(7, None)]]], 1, "fork", loader.LoadTimeout(timeout=0.5)))
     wait_until_no_child_is_left()
     for thread in threading.enumerate()[threads:]:
         thread.join(30)

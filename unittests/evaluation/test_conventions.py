@@ -12,7 +12,7 @@ from paddle_embodied import UserError, load_config, train
 from paddle_embodied.cli import main
 from paddle_embodied.data.writer import DatasetWriter
 from paddle_embodied.evaluation.catalog import make_benchmark
-from paddle_embodied.evaluation.fitting import fit_to_policy
+from paddle_embodied.evaluation.closed_loop import fit_to_policy
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol, play
 from paddle_embodied.robots.conventions import shown_by_data
 from paddle_embodied.robots.scaling import Normalizer

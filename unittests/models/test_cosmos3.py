@@ -15,7 +15,6 @@ from paddle_embodied.backbones.wan_vae_size import WanVaeSize
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.models.cosmos3 import Cosmos3, Cosmos3Config
-from paddle_embodied.models.cosmos3.captions import caption, prompt
 from paddle_embodied.models.cosmos3.family import draw_level
 from paddle_embodied.models.cosmos3.packing import (
     Captions,
@@ -26,7 +25,7 @@ from paddle_embodied.models.cosmos3.packing import (
     noise_tokens,
     training_batch,
 )
-from paddle_embodied.models.cosmos3.processing import Compose, Framing
+from paddle_embodied.models.cosmos3.processing import Compose, Framing, caption, prompt
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.transforms.pipeline import Pipeline
 from paddle_embodied.transforms.vectors import pad_columns

@@ -10,7 +10,7 @@ import pytest
 from paddle_embodied import load_config
 from paddle_embodied.backbones.clip_inputs import ClipSize
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
-from paddle_embodied.backbones.wan_layout import TextLayout, WanSize
+from paddle_embodied.backbones.wan_tokens import TextRows, WanSize
 from paddle_embodied.backbones.wan_vae_size import WanVaeSize
 from paddle_embodied.core.encoders import Encode, Pending
 from paddle_embodied.core.sample import Robot, Sample
@@ -180,7 +180,7 @@ def test_a_training_pass_matches_loongforge(denoiser, form):
     frame_sigmas, action_sigmas = (wanted[name][0].astype(float) / 1000 for name in ("timestep", "timestep_action"))
     noisy = Noisy(denoiser.noisy, frame_sigmas, denoiser.actions, action_sigmas)
     sequencer.add_clip(denoiser.scene, denoiser.clean, noisy, denoiser.states)
-    context = policy.dit.context(to_tensor(denoiser.text), to_tensors(TextLayout.of([8], 8)), to_tensor(denoiser.clip))
+    context = policy.dit.context(to_tensor(denoiser.text), to_tensors(TextRows.of([8], 8)), to_tensor(denoiser.clip))
     video, actions = policy.velocity(to_tensors(sequencer.tokens([8])), context)
     assert_close(video, np.concatenate(patches(wanted["video"])))
     assert_close(actions, wanted["action"][0])

@@ -8,15 +8,14 @@ import safetensors.numpy
 from paddle_embodied.api.configs import load_config
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_dit import diffusers_names, original_names
-from paddle_embodied.backbones.wan_layout import WanSize, to_patches
+from paddle_embodied.backbones.wan_tokens import WanSize, to_patches
 from paddle_embodied.backbones.wan_vae_size import WanVaeSize
 from paddle_embodied.checkpoint.matching import Matched
 from paddle_embodied.checkpoint.weights import open_weights
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample
-from paddle_embodied.models.fastwam import FastWam, FastWamConfig, batches
-from paddle_embodied.models.fastwam.batches import Noise
-from paddle_embodied.models.fastwam.transforms import ForEncoders, StopAfterEnd
+from paddle_embodied.models.fastwam import FastWam, FastWamConfig, processing
+from paddle_embodied.models.fastwam.processing import ForEncoders, Noise, StopAfterEnd
 from paddle_embodied.nn.flow import shifted
 from paddle_embodied.nn.naming import upstream_names
 from paddle_embodied.ops.arrays import to_tensors
@@ -80,14 +79,14 @@ def observed(samples):
 
 
 def reference_observations(family):
-    return to_tensors(batches.observation_batch(observed(reference_samples()), reference_noises(), family.config, 8))
+    return to_tensors(processing.observation_batch(observed(reference_samples()), reference_noises(), family.config, 8))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_loss_gradients_and_actions_match(variant, form):
     reference, family = LEROBOT if variant == "uncond" else AUTHORS, family_of(variant=variant)
     policy, tensors = loaded(family, reference)
-    batch = to_tensors(batches.training_batch(reference_samples(), reference_noises(), [7, 7], family.config, 8))
+    batch = to_tensors(processing.training_batch(reference_samples(), reference_noises(), [7, 7], family.config, 8))
     loss = total_loss(policy(batch), batch.counts)
     loss.backward()
     assert_close(loss, reference[f"{variant}/loss"])

@@ -7,7 +7,7 @@ import pytest
 from paddle_embodied.api.configs import load_config
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
-from paddle_embodied.backbones.wan_layout import WanSize, to_patches
+from paddle_embodied.backbones.wan_tokens import WanSize, to_patches
 from paddle_embodied.backbones.wan_vae_size import WanVaeSize
 from paddle_embodied.core.encoders import Encode
 from paddle_embodied.core.errors import UserError

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_embodied.api.policies import build_lazily, match_weights
-from paddle_embodied.backbones.florence_sizes import BartSize, DavitSize
+from paddle_embodied.backbones.sizes import BartSize, DavitSize
 from paddle_embodied.checkpoint.weights import open_weights
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Draw, Robot, Sample

@@ -17,7 +17,7 @@ from paddle_embodied.api.policies import open_stored
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.data.writer import DatasetWriter
 from paddle_embodied.evaluation.catalog import make_benchmark
-from paddle_embodied.evaluation.fitting import fit_to_policy
+from paddle_embodied.evaluation.closed_loop import fit_to_policy
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol, play
 from unittests.named_values import named_rng, normal, pixels
 from unittests.parity import assert_close

@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.ranges import Slots
 from paddle_embodied.nn.embodiment import CategoryLinear, DomainLinear
 from unittests.named_values import normal
 from unittests.parity import assert_close

@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 from paddle_embodied import ops
-from paddle_embodied.ops import build, native
+from paddle_embodied.ops.cpu import build, native
 from unittests.named_values import normal
 from unittests.parity import assert_close
 

@@ -21,11 +21,11 @@ from paddle_embodied.models._groot import head
 from paddle_embodied.nn.layers import Linear, freeze, through
 from paddle_embodied.nn.lora import Adapter
 from paddle_embodied.nn.positions import Angles
-from paddle_embodied.ops import native
 from paddle_embodied.ops.arrays import to_tensors
-from paddle_embodied.ops.blocks import plan, running, scratch, separate_operations
-from paddle_embodied.ops.blocks.kernel_list import KernelList
-from paddle_embodied.ops.blocks.placeholders import Buffer
+from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.cpu.blocks import kernel_list, plan, running, separate_operations
+from paddle_embodied.ops.cpu.blocks.kernel_list import KernelList
+from paddle_embodied.ops.cpu.blocks.placeholders import Buffer
 from paddle_embodied.ops.rearranging import column_parts
 from unittests.models.test_every_family import NAMES, chunks_of
 from unittests.named_values import normal, random_weight
@@ -140,7 +140,7 @@ def test_activations_last_until_the_backward_pass_or_are_recomputed(is_recompute
     (layer,), made = stack(1), []
 
     def watched(floats):
-        made.append(weakref.ref(room := scratch.allocate(floats)))
+        made.append(weakref.ref(room := kernel_list.allocate(floats)))
         return room
 
     x = paddle.to_tensor(normal("x", 9, 12), stop_gradient=False)
@@ -207,10 +207,10 @@ def test_wrong_inputs_give_the_operations_own_errors():
 def test_buffers_that_are_alive_together_never_overlap(seed):
     rng = np.random.default_rng(seed)
     buffers = [Buffer(int(elements)) for elements in rng.integers(1, 100, 14)]
-    edges = offsets(map(scratch.floats_for, buffers[:4]))
+    edges = offsets(map(kernel_list.floats_for, buffers[:4]))
     tenants = {buffer: start - edges[-1] for buffer, start in zip(buffers[:4], edges, strict=False)}
     uses = [[buffers[i] for i in rng.choice(14, 3)] for _ in range(9)]
-    starts = tenants | scratch.lay_out(uses, buffers[4:], tenants)
+    starts = tenants | kernel_list.lay_out(uses, buffers[4:], tenants)
     assert all(start >= 0 or start + buffer.elements <= 0 for buffer, start in starts.items())
     for now in range(len(uses)):
         alive = {*tenants, *itertools.chain(*uses[: now + 1])} & set(itertools.chain(*uses[now:]))

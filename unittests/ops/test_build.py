@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 from paddle_embodied import ops
-from paddle_embodied.ops import build, native
+from paddle_embodied.ops.cpu import build, native
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree
 

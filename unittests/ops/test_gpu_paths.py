@@ -8,7 +8,7 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import arrays, checklist, devices
 from paddle_embodied.ops.attention import FLASH_CHECKS
-from paddle_embodied.ops.gpu.flash_layouts import mask_columns, sequences
+from paddle_embodied.ops.gpu.attention import mask_columns, sequences
 from unittests.named_values import normal
 from unittests.ops import gpu_stand_ins
 from unittests.ops.gpu_stand_ins import pretend_gpu
@@ -107,6 +107,6 @@ def test_uploads_are_pinned_and_run_one_batch_ahead(monkeypatch):
     monkeypatch.setattr(paddle, "to_tensor", Pinned)
     seen = [(int(batch["x"][0]), len(sent)) for batch in arrays.upload_ahead({"x": np.array([i])} for i in range(3))]
     assert seen == [(0, 2), (1, 3), (2, 3)]
-    monkeypatch.setattr(devices.cuda, "_LARGEST_PINNED", 1)
+    monkeypatch.setattr(devices.accelerators, "_LARGEST_PINNED", 1)
     arrays.to_tensors([np.array([7])])  # a batch is pinned whatever its size
     assert sent[-1][0] == 7 and not any(blocking for _, blocking in sent)

@@ -9,8 +9,9 @@ from paddle_embodied import ops
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import MLP, Linear, project
-from paddle_embodied.ops import devices, matrix_libraries, precision, products
+from paddle_embodied.ops import devices, precision
 from paddle_embodied.ops.channel_attention import channel_attention
+from paddle_embodied.ops.cpu import matrix_libraries, products
 from paddle_embodied.ops.flat import Part, write_parts
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree, require_kernels

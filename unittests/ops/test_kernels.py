@@ -13,8 +13,8 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import optimizer
 from paddle_embodied.ops.activation import ACTIVATIONS
-from paddle_embodied.ops.build import supported_instruction_sets
 from paddle_embodied.ops.convolution import convolution
+from paddle_embodied.ops.cpu.build import supported_instruction_sets
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree, require_kernels
 from unittests.parity import assert_close

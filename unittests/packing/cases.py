@@ -8,7 +8,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from paddle_embodied.packing.builtin import byte_tokenizer
+from paddle_embodied.packing.processor import byte_tokenizer
 from unittests.named_values import named_rng
 
 MERGES = [("Ċ", "Ċ"), ("Ġ", "Ġ"), ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r"), ("Ġ", "a"), ("o", "n")]

@@ -9,7 +9,8 @@ import pytest
 from paddle_embodied import load_policy
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.nn import time_cache
-from paddle_embodied.ops import graphs, native
+from paddle_embodied.ops import graphs
+from paddle_embodied.ops.cpu import native
 from unittests.models.test_every_family import chunks_of
 from unittests.ops.gpu_stand_ins import pretend_graphs
 from unittests.ops.kernels import require_kernels

@@ -10,7 +10,7 @@ import paddle_embodied.distributed as dist
 from paddle_embodied import UserError, load_config, register_trainer
 from paddle_embodied.core.config import TrainingConfig
 from paddle_embodied.core.config_files import shipped_configs
-from paddle_embodied.core.extensions import import_extensions
+from paddle_embodied.core.registry import import_extensions
 from paddle_embodied.training import Trainer
 from paddle_embodied.training.logs import Progress
 from paddle_embodied.training.unused_settings import unused_settings

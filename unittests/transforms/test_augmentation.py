@@ -3,8 +3,8 @@ import pytest
 
 from paddle_embodied.core.config import Augmentation
 from paddle_embodied.core.sample import Sample
-from paddle_embodied.transforms.augmentation import MoveViews, augmented
 from paddle_embodied.transforms.images import ColorJitter, Crop
+from paddle_embodied.transforms.pipeline import MoveViews, augmented
 
 RAMP = np.broadcast_to(np.arange(100, dtype=np.float32)[None, None, :, None], (2, 50, 100, 3))
 

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     port = DEFAULT_PORTS[arguments.protocol] if arguments.port is None else arguments.port
     console.import_paddle()
     from paddle_embodied import api
-    from paddle_embodied.ops.machine import tune_allocator
+    from paddle_embodied.ops.cpu.machine import tune_allocator
     from paddle_embodied.serving.server import listen
 
     # A busy port should fail before the slow load. It is let go again, so that early clients are refused, not stuck.

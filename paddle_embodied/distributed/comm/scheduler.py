@@ -20,14 +20,67 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from paddle_embodied.core.errors import RankError
 from paddle_embodied.distributed.comm.control_channel import ControlChannel
-from paddle_embodied.distributed.comm.schedules import Key, Schedules
 from paddle_embodied.distributed.comm.watchdog import BEAT_SECONDS, Watchdog
+
+
+class CollectiveKey(NamedTuple):
+    """What a rank waits for. Among the ranks' keys, the least is served first."""
+
+    phase: int
+    position: float
+    collective: int  # its number, or -1 for an exchange of values
+    label: str
+
+
+class Schedules:
+    """Every rank keeps one, and all hold the same, since they learn only from the answers of rounds.
+
+    A pass is a run of collectives in one phase, and is known by its first. Once it has had the same order twice, that
+    order is its schedule. The schedule is dropped as soon as a pass needs more, or less, on all ranks together.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[CollectiveKey, list[CollectiveKey]] = {}
+        self._schedules: dict[CollectiveKey, list[CollectiveKey]] = {}
+        self._first: CollectiveKey | None = None  # of the pass in progress
+        self._wanted: list[CollectiveKey] = []  # its collectives that some rank has asked for
+        self._followed: list[CollectiveKey] = []  # the schedule that has run since the last round
+
+    def scheduled(self) -> Iterator[CollectiveKey]:
+        for schedule in self._schedules.values():
+            yield from schedule
+
+    def forget(self) -> None:
+        self._latest, self._schedules, self._first, self._wanted, self._followed = {}, {}, None, [], []
+
+    def after_round(self, agreed: CollectiveKey, is_part_of_a_pass: bool, asked_for: int) -> list[CollectiveKey]:
+        """The collectives to run before the next round, or none if only `agreed` is to be served.
+
+        `asked_for` has a bit for each of the last such list, set if any rank wanted it.
+        """
+        self._wanted += [key for place, key in enumerate(self._followed) if asked_for >> place & 1]
+        self._followed = []
+        if self._first is not None and (not is_part_of_a_pass or agreed.phase != self._first.phase):
+            self._end_pass(self._first)
+        if is_part_of_a_pass:
+            if self._first is None:
+                self._first, self._followed = agreed, self._schedules.get(agreed, [])
+            if not self._followed:
+                self._wanted.append(agreed)
+        return self._followed
+
+    def _end_pass(self, first: CollectiveKey) -> None:
+        if self._latest.get(first) == self._wanted:
+            self._schedules[first] = self._wanted
+        else:
+            self._schedules.pop(first, None)
+        self._latest[first], self._first, self._wanted = self._wanted, None, []
 
 
 class Phase(enum.IntEnum):
@@ -55,7 +108,7 @@ class Collective:
 
 
 class _Request(NamedTuple):
-    key: Key
+    key: CollectiveKey
     payload: Any  # for a collective; or the value to add up
     then: Callable[[], Any] | None  # runs once all ranks are here, and gives the result in place of the sum
     future: Future
@@ -102,7 +155,9 @@ class CollectiveScheduler:
         self._numbers = itertools.count()
         self._queue: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._schedules = Schedules()
-        self._ahead: collections.deque[tuple[int, Key, Collective]] = collections.deque()  # the rest of a schedule
+        self._ahead: collections.deque[tuple[int, CollectiveKey, Collective]] = (
+            collections.deque()
+        )  # the rest of a schedule
         self._asked_for = 0  # a bit for each of that schedule's collectives that this rank wanted
         if channel is not None:
             threading.Thread(target=self._work, args=(prepare_thread,), name="scheduler", daemon=True).start()
@@ -115,13 +170,13 @@ class CollectiveScheduler:
 
     def request(self, phase: Phase, position: float, collective: Collective, payload: Any = True) -> Future:
         """Queues a collective. Ranks that did not ask for it run it with a payload of None."""
-        return self._submit(Key(int(phase), position, collective.number, ""), payload)
+        return self._submit(CollectiveKey(int(phase), position, collective.number, ""), payload)
 
     # In these four, ranks that are past `phase` are left out and not awaited. At BARRIER, all ranks must call.
 
     def sum_object(self, label: str, value: Any, phase: Phase = Phase.BARRIER) -> Any:
         """The ranks' JSON values, added up by `sum_of_objects`."""
-        return self.wait(self._submit(Key(int(phase), 0, -1, label), value))
+        return self.wait(self._submit(CollectiveKey(int(phase), 0, -1, label), value))
 
     def all_gather_object(self, label: str, value: Any, phase: Phase = Phase.BARRIER) -> list[Any]:
         """Each rank's JSON value. The answer grows with the ranks, so a step should use one of the others."""
@@ -137,7 +192,7 @@ class CollectiveScheduler:
 
     def run_together(self, label: str, work: Callable[[], Any]) -> Any:
         """Waits for all ranks, and then runs `work`, which may call any number of collectives directly."""
-        return self.wait(self._submit(Key(int(Phase.BARRIER), 0, -1, label), 0, work))
+        return self.wait(self._submit(CollectiveKey(int(Phase.BARRIER), 0, -1, label), 0, work))
 
     def wait(self, future: Future) -> Any:
         started = time.perf_counter()
@@ -164,7 +219,7 @@ class CollectiveScheduler:
         finally:
             watchdog.is_waiting = False
 
-    def _submit(self, key: Key, payload: Any, then: Callable[[], Any] | None = None) -> Future:
+    def _submit(self, key: CollectiveKey, payload: Any, then: Callable[[], Any] | None = None) -> Future:
         future: Future = Future()
         if self.failure is not None:
             future.set_exception(self.failure)
@@ -207,7 +262,7 @@ class CollectiveScheduler:
             if key == request.key:
                 return result
 
-    def _round(self, request: _Request) -> tuple[Key, Any]:
+    def _round(self, request: _Request) -> tuple[CollectiveKey, Any]:
         """Agrees on what comes next, and starts its schedule if it has one."""
         assert self.channel is not None
         # Python may collect a model that is no longer used sooner on one rank than on another.
@@ -217,7 +272,7 @@ class CollectiveScheduler:
         if isinstance(answer, str):
             raise RankError(answer)
         first, total, asked_for, has_lost = answer
-        agreed, self._asked_for = Key(*first), 0
+        agreed, self._asked_for = CollectiveKey(*first), 0
         if has_lost:
             self._schedules.forget()
         is_part_of_a_pass = agreed.collective >= 0 and agreed.phase in _SCHEDULED

@@ -18,7 +18,7 @@ from paddle.optimizer import LBFGS, Adam, AdamW, Optimizer
 from paddle_embodied.core.files import replacing
 from paddle_embodied.distributed.comm.scheduler import Phase
 from paddle_embodied.distributed.comm.world import world
-from paddle_embodied.distributed.scripts import backward, interception, plain_loaders
+from paddle_embodied.distributed.scripts import backward, interception, unwrapped_loaders
 from paddle_embodied.distributed.scripts.interception import with_dense_arguments, with_dense_parameters
 from paddle_embodied.distributed.scripts.loader import has_sampler_for_ranks
 from paddle_embodied.distributed.scripts.randomness import NUMPY_DRAWS
@@ -248,7 +248,7 @@ def install() -> None:
         (paddle.DataParallel, "__init__", _wrap_for_ranks),
         (paddle.DataParallel, "forward", _pass_on),
         (*internals.FLEETS_AVERAGING, lambda *_, **__: None),
-        (DataLoader, "__iter__", plain_loaders.iterate),
+        (DataLoader, "__iter__", unwrapped_loaders.iterate),
         *((np.random, name, running.streams.numpy_draw) for name in NUMPY_DRAWS),
         *((internals.PROCESS_GROUP, name, _collective) for name in internals.COLLECTIVES),
         *((owner, "save", _save) for owner in (paddle, paddle.framework, paddle.framework.io)),

@@ -16,7 +16,7 @@ from paddle_embodied.distributed.comm.collectives import Result
 from paddle_embodied.distributed.comm.scheduler import Collective, Phase
 from paddle_embodied.distributed.sharding.labels import without_label
 from paddle_embodied.distributed.sharding.partition import dtype_name
-from paddle_embodied.distributed.sharding.stages import Layout
+from paddle_embodied.distributed.sharding.stages import ShardGroups
 from paddle_embodied.ops import internals
 from paddle_embodied.ops.arrays import passing_buffer, to_array, to_tensor
 from paddle_embodied.ops.precision import NARROW_COPY
@@ -29,7 +29,7 @@ WeightSource = Callable[[str, Tensor], np.ndarray | None]
 
 
 @dataclass(eq=False)
-class Member:
+class Slice:
     """A parameter, at elements [start, end) of its bucket."""
 
     name: str
@@ -50,7 +50,7 @@ class Member:
 class Piece(NamedTuple):
     """This rank's part of a member: elements from `offset` of the parameter, at [start, end) of the rank's shard."""
 
-    member: Member
+    member: Slice
     offset: int
     start: int
     end: int
@@ -70,21 +70,23 @@ class Bucket:
     parameters are windows onto the replica or, with `on_demand`, onto a copy that exists only while their layer runs.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], layout: Layout, dtype: str, on_demand: bool) -> None:
-        self.layout, self.dtype, self.on_demand = layout, dtype, on_demand
-        self.scheduler = layout.world.scheduler
-        self.number = next(layout.world.bucket_numbers)
-        self.members: list[Member] = []
+    def __init__(
+        self, parameters: Mapping[str, Tensor], shard_groups: ShardGroups, dtype: str, on_demand: bool
+    ) -> None:
+        self.shard_groups, self.dtype, self.on_demand = shard_groups, dtype, on_demand
+        self.scheduler = shard_groups.world.scheduler
+        self.number = next(shard_groups.world.bucket_numbers)
+        self.members: list[Slice] = []
         end = 0
         for name, parameter in parameters.items():
             start = _padded(end, _ALIGNMENT)
             end = start + math.prod(parameter.shape)
-            self.members.append(Member(name, parameter, start, end))
+            self.members.append(Slice(name, parameter, start, end))
         self.trainable = not self.members[0].parameter.stop_gradient
         self.parameter_dtype = dtype_name(self.members[0].parameter)
         self.state_dtype = "float64" if self.parameter_dtype == "float64" else "float32"
-        self.size = _padded(end, _ALIGNMENT * layout.shards.size)
-        self.shard_size = self.size // layout.shards.size
+        self.size = _padded(end, _ALIGNMENT * shard_groups.shards.size)
+        self.shard_size = self.size // shard_groups.shards.size
         self.slots: dict[str, Tensor] = {}
         self.replica: Tensor | None = None
         self._readers: dict[str, Collective] = {}
@@ -94,19 +96,19 @@ class Bucket:
         self._is_changing = False  # the shards are newer than `_exposed`
 
     def pieces(self) -> Iterator[Piece]:
-        first = self.layout.shards.index * self.shard_size
+        first = self.shard_groups.shards.index * self.shard_size
         for member in self.members:
             start, end = max(member.start, first), min(member.end, first + self.shard_size)
             if start < end:
                 yield Piece(member, start - member.start, start - first, end - first)
 
     def own_part(self, whole: Tensor) -> Tensor:
-        return self.layout.shards.part(whole, self.layout.shards.index)
+        return self.shard_groups.shards.part(whole, self.shard_groups.shards.index)
 
     def add_slot(self, name: str, values: Tensor | None = None) -> None:
         if values is None:
             values = paddle.zeros([self.shard_size], self.state_dtype)
-        self.slots[name] = self.layout.as_shard(values)
+        self.slots[name] = self.shard_groups.as_shard(values)
         self._readers[name] = self.scheduler.register(functools.partial(self._gather_slot, name))
 
     def fill(self, source: WeightSource | None) -> None:
@@ -120,8 +122,8 @@ class Bucket:
             member.write(whole, parameter if given is None else to_tensor(given))
             internals.become(parameter, member.window(whole))  # which frees its own memory
         if source is None:
-            self.layout.world.broadcast(whole)
-        if not self.on_demand or self.layout.level < 3:
+            self.shard_groups.world.broadcast(whole)
+        if not self.on_demand or self.shard_groups.level < 3:
             self.replica = whole.astype(self.dtype)
         if self.parameter_dtype != self.state_dtype:
             narrow = whole.astype(self.dtype) if self.replica is None else self.replica
@@ -162,17 +164,17 @@ class Bucket:
 
     def read(self, slot: str, phase: Phase = Phase.READING) -> Tensor:
         """The whole flat buffer of a slot. It may be the slot's own memory."""
-        if self.layout.shards.size == 1:
+        if self.shard_groups.shards.size == 1:
             return internals.local(self.slots[slot])
         return self.scheduler.wait(self.scheduler.request(phase, self.number, self._readers[slot]))()
 
     def read_like_a_slot(self, shard: Tensor) -> Tensor:
         """The whole flat buffer of which every rank gives its shard."""
-        if self.layout.shards.size == 1:
+        if self.shard_groups.shards.size == 1:
             return internals.local(shard)
         return self.scheduler.wait(self.scheduler.request(Phase.UPDATE, self.number, self._gather_given, shard))()
 
-    def load(self, slot: str, values: Callable[[Member, int, int], np.ndarray | None]) -> None:
+    def load(self, slot: str, values: Callable[[Slice, int, int], np.ndarray | None]) -> None:
         """Sets this rank's shard from `values(member, first element, count)`."""
         for piece in self.pieces():
             flat = values(piece.member, piece.offset, piece.end - piece.start)
@@ -182,7 +184,7 @@ class Bucket:
     def load_whole(self, slot: str, values: Mapping[str, Any]) -> None:
         """Takes this rank's part of each whole tensor or array, by the members' names."""
 
-        def part(member: Member, offset: int, count: int) -> np.ndarray | None:
+        def part(member: Slice, offset: int, count: int) -> np.ndarray | None:
             value = values.get(member.name)
             if value is None:
                 return None
@@ -264,11 +266,11 @@ class Bucket:
         own, shard = self.own_part(whole), internals.local(shard)
         if own.data_ptr() != shard.data_ptr():
             internals.copy_into(own, shard.astype(whole.dtype))
-        return self.layout.shards.start_all_gather(whole)
+        return self.shard_groups.shards.start_all_gather(whole)
 
     def _gather_for_layer(self, is_wanted: bool | None) -> Result:
         self._adopt_exposed()
-        if not is_wanted and self.layout.shards.has_own_stream and paddle.get_device() != "cpu":
+        if not is_wanted and self.shard_groups.shards.has_own_stream and paddle.get_device() != "cpu":
             paddle.device.synchronize()  # or a rank that skips a whole pass would queue buffers for all of it
         return self.gather(self.slots[WEIGHT], passing_buffer(self.size, self.dtype))
 

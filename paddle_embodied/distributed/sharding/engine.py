@@ -17,14 +17,14 @@ from paddle_embodied.core.trees import leaves
 from paddle_embodied.distributed.comm.scheduler import Phase
 from paddle_embodied.distributed.comm.world import world
 from paddle_embodied.distributed.sharding import labels
-from paddle_embodied.distributed.sharding.bucket import Bucket, Member, WeightSource
+from paddle_embodied.distributed.sharding.bucket import Bucket, Slice, WeightSource
 from paddle_embodied.distributed.sharding.gathering import Gatherer, LayerHook
 from paddle_embodied.distributed.sharding.gradients import Gradients
 from paddle_embodied.distributed.sharding.parameters import Owner, explain_missing_weight, manage
 from paddle_embodied.distributed.sharding.partition import find_units, plan_buckets
-from paddle_embodied.distributed.sharding.stages import Layout, ShardingStage0
+from paddle_embodied.distributed.sharding.stages import ShardGroups, ShardingStage0
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.native import GRADIENT_ROOM
+from paddle_embodied.ops.cpu.native import GRADIENT_BUFFER
 
 
 class Engine:
@@ -40,8 +40,8 @@ class Engine:
         self.world, self.mesh = world(), mesh
         self.scheduler = self.world.scheduler
         self._check_ranks_agree(parameters, stage)
-        self.layout = Layout(stage, stage.mesh or mesh, self.world)
-        self.reduce_in_backward = self.layout.level >= 2
+        self.shard_groups = ShardGroups(stage, stage.mesh or mesh, self.world)
+        self.reduce_in_backward = self.shard_groups.level >= 2
         self.is_summed = False  # the true gradient is in the shards, and no rank has added to it since
         self.counts_gradients = True  # False during a filler batch, whose gradients are zeros
         self.is_loading = False
@@ -54,15 +54,15 @@ class Engine:
         self._tracer = internals.current_tracer()
         self._is_end_hooked = False
         self._is_observing = True
-        self._in_this_pass: dict[Bucket, set[Member]] = collections.defaultdict(set)
+        self._in_this_pass: dict[Bucket, set[Slice]] = collections.defaultdict(set)
         units = find_units(model, stage.units)
         self.parameters = list(parameters.values())
         for parameter in self.parameters:
             labels.take_off(parameter)
         self.buckets: list[Bucket] = []
         by_unit: dict[nn.Layer, list[Bucket]] = {}
-        for plan in plan_buckets(model, parameters, units, stage, self.layout.level):
-            bucket = Bucket(plan.parameters, self.layout, plan.dtype, on_demand=plan.unit is not None)
+        for plan in plan_buckets(model, parameters, units, stage, self.shard_groups.level):
+            bucket = Bucket(plan.parameters, self.shard_groups, plan.dtype, on_demand=plan.unit is not None)
             with paddle.no_grad():
                 bucket.fill(source)
             self.buckets.append(bucket)
@@ -82,17 +82,19 @@ class Engine:
                 # Weak, since Python's collector cannot see a cycle that passes through Paddle's C++ hooks.
                 where = weakref.ref(self), index, place
                 internals.after_gradient(member.parameter, functools.partial(_gradient_arrived, *where))
-                setattr(member.parameter, GRADIENT_ROOM, functools.partial(_gradient_buffer, *where))
+                setattr(member.parameter, GRADIENT_BUFFER, functools.partial(_gradient_buffer, *where))
 
     def _check_ranks_agree(self, parameters: Mapping[str, Tensor], stage: ShardingStage0) -> None:
-        layout = [(name, list(item.shape), item.stop_gradient) for name, item in parameters.items()]
-        keys = self.world.all_gather_object("shard_optimizer()", digest(layout, stage.level, stage.dtype, stage.units))
+        shard_groups = [(name, list(item.shape), item.stop_gradient) for name, item in parameters.items()]
+        keys = self.world.all_gather_object(
+            "shard_optimizer()", digest(shard_groups, stage.level, stage.dtype, stage.units)
+        )
         others = [rank for rank, key in enumerate(keys) if key != keys[0]]
         require(not others, f"Rank {brief(others)} has another model, stage or set of frozen parameters than rank 0.")
 
     def watch(self, layer: nn.Layer) -> None:
         """Once `layer` has run, no rank still needs this one's shards, so a script may run its own collectives."""
-        if self.layout.level == 3:
+        if self.shard_groups.level == 3:
             layer.register_forward_post_hook(LayerHook(self._forward_ended))
 
     def _forward_ended(self, layer: nn.Layer, inputs: Any, outputs: Any) -> None:
@@ -148,7 +150,7 @@ class Engine:
                         self.note_gradient(bucket, member)
         self._backward_ended()
 
-    def note_gradient(self, bucket: Bucket, member: Member) -> None:
+    def note_gradient(self, bucket: Bucket, member: Slice) -> None:
         self._backward_is_running()
         if internals.gradient(member.parameter) is None:
             return
@@ -191,7 +193,7 @@ class Engine:
     @property
     def gradient_scale(self) -> float:
         """Turns the reduced shards into the mean over the ranks."""
-        return 1 / (self.layout.shards.size if self.layout.level else self.world.size)
+        return 1 / (self.shard_groups.shards.size if self.shard_groups.level else self.world.size)
 
     def sum_gradients(self, rate: float) -> None:
         """Leaves the sum over the ranks in the reduced shards. Every rank calls it, with the same learning rate."""
@@ -213,7 +215,7 @@ class Engine:
             member.has_gradient = bool(flags >> place & 1)
         for gradients in self.gradients.values():
             gradients.finish_reducing()
-        if self.layout.level and self.layout.copies.size > 1:
+        if self.shard_groups.level and self.shard_groups.copies.size > 1:
             self.scheduler.run_together("summing the gradients across groups", self._average_over_copies)
         self.scale_gradients(factor)
         self.is_summed, self._is_exposed, self._is_quiet = True, False, False
@@ -236,7 +238,7 @@ class Engine:
             self.scheduler.wait(gradients.start_averaging())
         self.is_summed, self._is_exposed, self._is_quiet = False, True, False
 
-    def note_assigned_gradient(self, bucket: Bucket, member: Member) -> None:
+    def note_assigned_gradient(self, bucket: Bucket, member: Slice) -> None:
         member.has_gradient = internals.gradient(member.parameter) is not None
         if bucket.trainable:
             self.gradients[bucket].arrived.add(member)
@@ -247,7 +249,7 @@ class Engine:
         for bucket in self.trainable:
             self._clear(bucket, bucket.members, set_to_zero)
 
-    def clear_gradient(self, bucket: Bucket, member: Member, set_to_zero: bool) -> None:
+    def clear_gradient(self, bucket: Bucket, member: Slice, set_to_zero: bool) -> None:
         if bucket.trainable:
             if not self._is_quiet:
                 self._wait_until_quiet()
@@ -261,7 +263,7 @@ class Engine:
         self.world.barrier("optimizer.clear_grad()")  # a slower rank may still be adding to the shards, or reading them
         self.is_summed, self._is_exposed, self._is_quiet = False, False, True
 
-    def _clear(self, bucket: Bucket, members: list[Member], set_to_zero: bool) -> None:
+    def _clear(self, bucket: Bucket, members: list[Slice], set_to_zero: bool) -> None:
         if self.world.is_local:
             self.gradients[bucket].clear_own(members)
             return
@@ -290,7 +292,7 @@ class Engine:
             bucket.begin_change()
         yield
         replicated = [bucket for bucket in buckets if bucket.replica is not None]
-        if self.layout.shards.size == 1:
+        if self.shard_groups.shards.size == 1:
             _publish(replicated)
         else:
             self.scheduler.run_together("sending the new weights", lambda: _publish(replicated))

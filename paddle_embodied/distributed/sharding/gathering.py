@@ -116,7 +116,7 @@ class Gatherer:
         upcoming = self._follows.pop(self._latest, None)
         if upcoming is not None and upcoming.buckets[0].replica is None:
             upcoming.start_fetch(phase)
-            if upcoming.buckets[0].layout.shards.has_own_stream:
+            if upcoming.buckets[0].shard_groups.shards.has_own_stream:
                 # A collective waits for all kernels queued before it, so it must be launched before this unit's.
                 for fetch in upcoming.fetches or ():
                     self.scheduler.wait(fetch)

@@ -45,7 +45,7 @@ def shard(
         layer.clear_gradients = functools.partial(_clear_gradients, layer)
     if settings is not None:
         return ShardedOptimizer(optimizer, engine, settings, every)
-    if engine.layout.level:
+    if engine.shard_groups.level:
         logger.warning(
             f"{type(optimizer).__name__} runs its own step on whole tensors, so its state is not sharded. "
             "To shard it, write it as an update rule: see register_update_rule."

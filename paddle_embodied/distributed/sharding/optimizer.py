@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.distributed.comm.scheduler import Phase
 from paddle_embodied.distributed.sharding import labels
-from paddle_embodied.distributed.sharding.bucket import WEIGHT, Bucket, Member, Piece
+from paddle_embodied.distributed.sharding.bucket import WEIGHT, Bucket, Piece, Slice
 from paddle_embodied.distributed.sharding.engine import Engine
 from paddle_embodied.distributed.sharding.paddle_optimizers import PaddleKernel, Settings, is_clipped_in_shards
 from paddle_embodied.distributed.sharding.refusals import refuse_unless
@@ -93,7 +93,7 @@ class ShardedOptimizer:
             self.engine.sum_gradients(self.inner.get_lr())
             windows: dict[int | None, list[Tensor]] = {item.clip_group: [] for item in self._settings.values()}
             for bucket, gradients in self.engine.gradients.items():
-                if gradients.reduced is not None and self.engine.layout.copies.index == 0:
+                if gradients.reduced is not None and self.engine.shard_groups.copies.index == 0:
                     for run in self._runs(bucket):
                         windows[self._settings[run.member].clip_group].append(run.window(gradients.reduced))
             numbers = to_floats([*map(sum_of_squares, windows.values()), *scalars])
@@ -186,7 +186,7 @@ class ShardedOptimizer:
             if isinstance(rule, PaddleKernel) and member not in held:
                 rule.advance_scalars()
 
-    def _gather_for_whole_rules(self, bucket: Bucket, moving: list[Member], gradient: Tensor) -> dict[Any, Tensor]:
+    def _gather_for_whole_rules(self, bucket: Bucket, moving: list[Slice], gradient: Tensor) -> dict[Any, Tensor]:
         """The bucket's whole slots, and under None its whole gradient, if a rule needs whole tensors."""
         rules = [self._settings[member].rule for member in moving]
         slots = dict.fromkeys(slot for rule in rules if rule.needs_whole_tensors for slot in (WEIGHT, *rule.slots))
@@ -195,7 +195,7 @@ class ShardedOptimizer:
         wholes: dict[Any, Tensor] = {slot: bucket.read(slot, Phase.UPDATE) for slot in slots}
         return wholes | {None: bucket.read_like_a_slot(gradient)}
 
-    def _update(self, member: Member, tensors: dict[str, Tensor], gradient: Tensor, rate: float) -> None:
+    def _update(self, member: Slice, tensors: dict[str, Tensor], gradient: Tensor, rate: float) -> None:
         settings, weight = self._settings[member], tensors[WEIGHT]
         scale = self.engine.gradient_scale * settings.gradient_factor
         if settings.clip_norm is not None:
@@ -211,7 +211,7 @@ class ShardedOptimizer:
     # Rules that follow the weights, such as a moving average
 
     @paddle.no_grad()
-    def add_follower(self, rule: UpdateRule) -> None:
+    def add_average(self, rule: UpdateRule) -> None:
         """Makes the state of a rule that reads the trained weights, and needs no gradient."""
         for bucket in self.engine.trainable:
             for slot in rule.slots:
@@ -219,7 +219,7 @@ class ShardedOptimizer:
             rule.initialize(*_whole_shard(bucket, rule))
 
     @paddle.no_grad()
-    def update_follower(self, rule: UpdateRule, step: int) -> None:
+    def update_average(self, rule: UpdateRule, step: int) -> None:
         for bucket in self.engine.trainable:
             rule.update(Shard(*_whole_shard(bucket, rule), rate=0.0, step=step, weight_decay=0.0))
 
@@ -255,7 +255,7 @@ class ShardedOptimizer:
 
     def own_pieces(self, slots: Sequence[str], names: Collection[str] | None = None) -> Iterator[StoredPiece]:
         """Over all ranks, every value of those parameters once. Ranks with copies of a shard each give a part of it."""
-        copies = self.engine.layout.copies
+        copies = self.engine.shard_groups.copies
         for bucket in self.engine.buckets:
             for slot, piece in itertools.product([slot for slot in slots if slot in bucket.slots], bucket.pieces()):
                 length = piece.end - piece.start
@@ -334,11 +334,11 @@ class WholeStateOptimizer(ShardedOptimizer):
         type(self.inner).set_state_dict(self.inner, state)
 
 
-def _is_moving(member: Member) -> bool:
+def _is_moving(member: Slice) -> bool:
     return member.has_gradient and not member.parameter.stop_gradient
 
 
-def _own_rate(member: Member) -> float:
+def _own_rate(member: Slice) -> float:
     return float((getattr(member.parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0))
 
 

@@ -14,11 +14,11 @@ from paddle import Tensor, nn
 from paddle_embodied.core.errors import UserError, brief
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.distributed.sharding import labels
-from paddle_embodied.distributed.sharding.bucket import WEIGHT, Bucket, Member
+from paddle_embodied.distributed.sharding.bucket import WEIGHT, Bucket, Slice
 from paddle_embodied.distributed.sharding.gathering import Unit
 from paddle_embodied.distributed.sharding.refusals import failing_script_line
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.native import GRADIENT_ROOM
+from paddle_embodied.ops.cpu.native import GRADIENT_BUFFER
 from paddle_embodied.ops.precision import NARROW_COPY
 
 _WITHOUT_MEMORY = ("holds no memory", "not initialized yet", "is not defined yet")
@@ -31,15 +31,15 @@ class Engine(Protocol):
 
     def expose_gradients(self) -> None: ...
 
-    def note_assigned_gradient(self, bucket: Bucket, member: Member) -> None: ...
+    def note_assigned_gradient(self, bucket: Bucket, member: Slice) -> None: ...
 
-    def clear_gradient(self, bucket: Bucket, member: Member, set_to_zero: bool) -> None: ...
+    def clear_gradient(self, bucket: Bucket, member: Slice, set_to_zero: bool) -> None: ...
 
 
 class Owner(NamedTuple):
     engine: Engine
     bucket: Bucket
-    member: Member
+    member: Slice
     unit: Unit | None
 
 
@@ -82,8 +82,8 @@ class ManagedParameter(internals.Parameter):
     def __deepcopy__(self, memo: dict) -> Tensor:
         with paddle.no_grad():
             value = internals.local(self.clone())
-        settings = {key: item for key, item in vars(self).items() if key not in ("owner", GRADIENT_ROOM, NARROW_COPY)}
-        memo[id(self)] = internals.plain_parameter(self, value, copy.deepcopy(settings, memo))
+        settings = {key: item for key, item in vars(self).items() if key not in ("owner", GRADIENT_BUFFER, NARROW_COPY)}
+        memo[id(self)] = internals.dense_parameter(self, value, copy.deepcopy(settings, memo))
         return memo[id(self)]
 
 

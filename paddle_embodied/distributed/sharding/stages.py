@@ -63,7 +63,7 @@ def as_stage(stage: Any) -> ShardingStage0:
     raise UserError(f"shard_optimizer takes ShardingStage1, 2 or 3, not {type(stage).__name__}.")
 
 
-class Layout:
+class ShardGroups:
     """A stage on a mesh: who shares a buffer's shards, and who holds copies of this rank's."""
 
     def __init__(self, stage: ShardingStage0, mesh: Any, ranks: World) -> None:

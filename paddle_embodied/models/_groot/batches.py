@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from paddle_embodied.backbones.patch_grids import Splice
-from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.ranges import Ranges, Slots
 from paddle_embodied.models._groot.config import GrootConfig
 from paddle_embodied.nn.positions import Angles, frequencies, sinusoid
 
@@ -31,7 +30,7 @@ class Time:
 
 
 @dataclass(frozen=True)
-class HeadLayout:
+class HeadRows:
     """The head's tokens are each sample's state, then its actions."""
 
     prompt_ranges: Ranges  # each prompt sees all of itself
@@ -110,7 +109,7 @@ class Observations:
     splice: Splice
     angles: Angles
     causal_ranges: Ranges
-    head: HeadLayout
+    head: HeadRows
     readout: Readout
     state: Any  # [samples, state width]
     noise: Any  # [samples, horizon, action width]

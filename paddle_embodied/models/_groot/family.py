@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from paddle_embodied.backbones.patch_grids import Splice
-from paddle_embodied.backbones.qwen3_layout import rotary_angles
+from paddle_embodied.backbones.qwen3_inputs import rotary_angles
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import PADDED_WIDTHS, Family, TrainingBatch
 from paddle_embodied.core.ranges import Ranges
@@ -16,7 +16,7 @@ from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.models._groot import processing
 from paddle_embodied.models._groot.batches import (
     TIME_BUCKETS,
-    HeadLayout,
+    HeadRows,
     Observations,
     Readout,
     StateDraws,
@@ -25,7 +25,7 @@ from paddle_embodied.models._groot.batches import (
 )
 from paddle_embodied.models._groot.config import PUBLISHED_SLOTS, GrootConfig
 from paddle_embodied.models._groot.embodiments import NEW_TAG, EmbodimentConfig, Tags
-from paddle_embodied.models._groot.views import PrepareViews, with_short_side
+from paddle_embodied.models._groot.processing import PrepareViews, with_short_side
 from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
 from paddle_embodied.robots.slots import SlotTable
 from paddle_embodied.robots.statistics import Statistics
@@ -63,10 +63,6 @@ class Groot(Family[Config]):
     def positions(self, sample: Sample) -> np.ndarray:
         """Where each token of a prompt stands, for the rotary angles."""
         return np.arange(len(sample.extras["tokens"]))
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
 
     @classmethod
     def slot_table(cls, config: Config) -> SlotTable:
@@ -186,7 +182,7 @@ class Groot(Family[Config]):
             splice=Splice.of(tokens, tokens == processing.IMAGE),
             angles=rotary_angles(np.concatenate([self.positions(sample) for sample in samples]), self.config.language),
             causal_ranges=Ranges.blocks([len(prompt) for prompt in prompts], causal=True),
-            head=HeadLayout.of([ids == processing.IMAGE for ids in prompts], slots, self.config.action_horizon),
+            head=HeadRows.of([ids == processing.IMAGE for ids in prompts], slots, self.config.action_horizon),
             readout=Readout.of(np.ones(noise.shape[:2], bool), slots),
             state=np.concatenate([np.asarray(sample.state, np.float32) for sample in samples]),
             noise=noise,

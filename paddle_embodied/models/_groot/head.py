@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 
 from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.models._groot.batches import TIME_WIDTH, HeadLayout, Readout, StateDraws, Time
+from paddle_embodied.models._groot.batches import TIME_WIDTH, HeadRows, Readout, StateDraws, Time
 from paddle_embodied.models._groot.config import GrootConfig
 from paddle_embodied.nn.dropout import added, added_mlp
 from paddle_embodied.nn.embodiment import ActionEncoder, CategoryLinear, CategoryMLP
@@ -155,12 +155,12 @@ class ActionHead(nn.Layer):
             if self.mask_token is not None:
                 self.mask_token.stop_gradient = True
 
-    def sources(self, features: Tensor, layout: HeadLayout) -> tuple[Tensor, Tensor]:
+    def sources(self, features: Tensor, layout: HeadRows) -> tuple[Tensor, Tensor]:
         """The text tokens and the image tokens. They are kept apart so that a block projects only those it reads."""
         x = through(self.context_blocks, self.vlln(features), layout.prompt_ranges)
         return paddle.gather(x, layout.text_rows), paddle.gather(x, layout.image_rows)
 
-    def state_tokens(self, state: Tensor, draws: StateDraws, layout: HeadLayout) -> Tensor:
+    def state_tokens(self, state: Tensor, draws: StateDraws, layout: HeadRows) -> Tensor:
         draws = draws if self.training else StateDraws()
         x = self.state_encoder(state if draws.kept is None else state * draws.kept, layout.state_slots)
         if draws.token_kept is not None:
@@ -175,7 +175,7 @@ class ActionHead(nn.Layer):
         time: Time,
         states: Tensor,
         sources: tuple[Tensor, Tensor],
-        layout: HeadLayout,
+        layout: HeadRows,
         readout: Readout,
     ) -> Tensor:
         """`data - noise` for the actions of `readout`."""

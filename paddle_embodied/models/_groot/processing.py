@@ -1,16 +1,81 @@
-"""From a raw sample to what GR00T sees: the prompt's tokens, and the padded state and actions."""
+"""What GR00T sees: views rounded to 8 bits at every step, the prompt, and padded states and actions."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Sample, Transform
 from paddle_embodied.core.text import BuiltinTokenizer, Tokenizer
 from paddle_embodied.models._groot.config import GrootConfig
+from paddle_embodied.transforms.images import pad_centred
 from paddle_embodied.transforms.vectors import pad_columns
+
+MAX_ASPECT_RATIO = 8
+
+
+def with_short_side(size: Sequence[int], edge: int) -> tuple[int, int]:
+    scale = edge / min(size)
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def in_whole_tokens(size: Sequence[int], token_side: int, min_pixels: int) -> tuple[int, int]:
+    """The nearest size whose sides are multiples of `token_side`. If that is too small, the first that is not."""
+    rows, columns = (max(1, round(side / token_side)) for side in size)
+    if rows * columns * token_side**2 < min_pixels:
+        growth = math.sqrt(min_pixels / (size[0] * size[1]))
+        rows, columns = (math.ceil(side * growth / token_side) for side in size)
+    return rows * token_side, columns * token_side
+
+
+def minimum_in_effect(edge: int, token_side: int, min_pixels: int) -> int:
+    """`min_pixels`, or 0 if it enlarges no view whose short side is `edge`."""
+    height, width = in_whole_tokens((edge, edge), token_side, 0)
+    return min_pixels if height * width < min_pixels else 0
+
+
+def crop(frame: np.ndarray, size: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+    """`place` runs from (0, 0) at the top left to (1, 1) at the bottom right. None is the centre."""
+    size = np.maximum(1, size.astype(int))
+    spare = frame.shape[:2] - size
+    top, left = spare // 2 if place is None else np.rint(spare * place).astype(int)
+    return frame[top : top + size[0], left : left + size[1]]
+
+
+@dataclass(frozen=True)
+class PrepareViews(Transform):
+    """Resizes the short side to `image_edge`, crops, resizes it again, and rounds both sides to whole tokens."""
+
+    config: GrootConfig
+    token_side: int
+    last_resize: Callable[[np.ndarray, int, int], np.ndarray]
+
+    def _to_edge(self, frame: np.ndarray) -> np.ndarray:
+        size = with_short_side(frame.shape[:2], self.config.image_edge)
+        return frame if size == frame.shape[:2] else cv2.resize(frame, size[::-1], interpolation=cv2.INTER_AREA)
+
+    def resize_and_crop(self, frame: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+        frame = self._to_edge(frame)
+        return self._to_edge(crop(frame, np.floor(np.array(frame.shape[:2]) * self.config.crop_fraction), place))
+
+    def _prepared(self, camera: str, frames: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+        short, long = sorted(frames.shape[1:3])
+        require(long <= MAX_ASPECT_RATIO * short, f"'{camera}' has one side over {MAX_ASPECT_RATIO} times the other.")
+        latest = frames[-1:] if frames.dtype == np.uint8 else np.rint(frames[-1:]).astype(np.uint8)
+        if self.config.pad_to_square:
+            latest = pad_centred(latest, long, long)
+        frame = self.resize_and_crop(latest[0], place)
+        height, width = in_whole_tokens(frame.shape[:2], self.token_side, self.config.min_image_pixels)
+        return self.last_resize(frame, height, width)[None]
+
+    def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        place = None if rng is None else rng.random(2)
+        return sample.replace(images={name: self._prepared(name, view, place) for name, view in sample.images.items()})
+
 
 IMAGE = -1  # stands for an image token among a prompt's ids
 _MARKER = re.compile(r"<\|(\w+)\|>")

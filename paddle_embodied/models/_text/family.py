@@ -17,8 +17,7 @@ from paddle_embodied.core.model import Config
 from paddle_embodied.core.processors import CONVERSATIONS, EPISODES, CoTrainingProcessor
 from paddle_embodied.core.sample import Draw, Sample
 from paddle_embodied.core.text import Tokenizer, end_token
-from paddle_embodied.models._text.config import TextSettings
-from paddle_embodied.models._text.transcripts import transcribe
+from paddle_embodied.models._text.transcripts import TextSettings, transcribe
 from paddle_embodied.packing.conversations import Conversation, Turn
 from paddle_embodied.packing.counting import Counter
 from paddle_embodied.packing.images import load_image

@@ -15,12 +15,19 @@ from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.cosmos3 import packing
-from paddle_embodied.models.cosmos3.captions import caption, prompt
 from paddle_embodied.models.cosmos3.config import ACTION_LAYERS, LEROBOT_VAE_PREFIX, Cosmos3Config, Cosmos3Robot
 from paddle_embodied.models.cosmos3.layouts.diffusers import DiffusersLayout
 from paddle_embodied.models.cosmos3.layouts.lerobot import Cosmos3Layout
 from paddle_embodied.models.cosmos3.packing import PATCH, Captions, Clip, Noise, Observations, PackedClips
-from paddle_embodied.models.cosmos3.processing import ChooseWording, Compose, Framing, WhenAugmenting, tier_of
+from paddle_embodied.models.cosmos3.processing import (
+    ChooseWording,
+    Compose,
+    Framing,
+    WhenAugmenting,
+    caption,
+    prompt,
+    tier_of,
+)
 from paddle_embodied.nn.flow import shifted
 from paddle_embodied.robots.embodiment import Embodiment
 from paddle_embodied.robots.slots import SlotTable
@@ -48,10 +55,6 @@ class Cosmos3(Family[Cosmos3Config]):
     layouts = (Cosmos3Layout(), DiffusersLayout())
     needs_camera = True
     width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
 
     @property
     def encoders(self) -> Mapping[str, Encoder]:
@@ -83,7 +86,7 @@ class Cosmos3(Family[Cosmos3Config]):
         return Cosmos3Policy(self.config, self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.cosmos3.weights import weight_map
+        from paddle_embodied.models.cosmos3.policy import weight_map
 
         return weight_map(policy, self.config)
 

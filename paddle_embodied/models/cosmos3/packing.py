@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from paddle_embodied.backbones.qwen3_layout import rotary_angles
+from paddle_embodied.backbones.qwen3_inputs import rotary_angles
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE
-from paddle_embodied.core.batch import TrainingBatch
-from paddle_embodied.core.ranges import Ranges, offsets
-from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.processors import TrainingBatch
+from paddle_embodied.core.ranges import Ranges, Slots, offsets
 from paddle_embodied.models.cosmos3.config import Cosmos3Config
 from paddle_embodied.nn.flow import noised
 from paddle_embodied.nn.positions import Angles, frequencies, sinusoid

@@ -18,6 +18,7 @@ from paddle_embodied.core.family import ParallelPlan, TrainingBatch
 from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Sample, seeded
 from paddle_embodied.core.trees import map_leaves
+from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.cosmos3.config import ACTION_LAYERS, Cosmos3Config
 from paddle_embodied.models.cosmos3.packing import (
     PATCH,
@@ -34,6 +35,7 @@ from paddle_embodied.models.cosmos3.packing import (
 from paddle_embodied.nn.embodiment import DomainLinear
 from paddle_embodied.nn.flow import TRAIN_STEPS
 from paddle_embodied.nn.layers import MLP, Embedding, Linear, RMSNorm, freeze, normal_parameter, squared_error
+from paddle_embodied.nn.naming import Renames, upstream_names
 from paddle_embodied.nn.unipc import UniPC, noise_levels
 from paddle_embodied.ops.arrays import to_array, to_tensor, to_tensors
 
@@ -135,9 +137,9 @@ class Cosmos3Policy(nn.Layer):
             time = to_tensor(time_features(np.full(len(clips.latent_shapes), step / TRAIN_STEPS)))
             of_video, of_actions = self.velocity(video, actions, time, context, clips)
             if empty_context and guided_above < step < guided_below:
-                plain_video, plain_actions = self.velocity(video, actions, time, empty_context, clips)
-                of_video = plain_video + config.guidance_scale * (of_video - plain_video)
-                of_actions = plain_actions + config.guidance_scale * (of_actions - plain_actions)
+                unguided_video, unguided_actions = self.velocity(video, actions, time, empty_context, clips)
+                of_video = unguided_video + config.guidance_scale * (of_video - unguided_video)
+                of_actions = unguided_actions + config.guidance_scale * (of_actions - unguided_actions)
             if steering is not None:
                 of_actions = steering.steered(of_actions.astype("float32"), actions, level)
             video = video_solver.step(of_video.astype("float32") * clips.video.mask, video)
@@ -159,3 +161,63 @@ class Cosmos3Policy(nn.Layer):
         _, rows = self.denoise(batch.clips, noises, batch.empty_captions, steering)
         by_sample = paddle.split(rows, list(batch.clips.action_rows))
         return paddle.stack([actions[-self.config.action_horizon :] for actions in by_sample]), None
+
+
+_DIFFUSERS: Renames = [
+    (r"^(generator\..*)\.([qkv])_proj", r"\1.add_\2_proj"),
+    (r"^(generator\..*)\.o_proj", r"\1.to_add_out"),
+    (r"^(generator\..*)\.([qk])_norm", r"\1.norm_added_\2"),
+    (r"^(generator\.\d+\.(mlp|\w+_layernorm)|norm)\.", r"\1_moe_gen."),
+    (r"\.([qkv])_proj", r".to_\1"),
+    (r"\.o_proj", ".to_out"),
+    (r"\.([qk])_norm", r".norm_\1"),
+    (r"^(text|generator)\.", "layers."),
+    (r"^time_embedder\.fc", "time_embedder.linear_"),
+    (r"^action_modality_embed\.weight", "action_modality_embed"),
+]
+
+
+def _doubled(prefix: str, backbone: str, suffix: str, *more: tuple[str, str]) -> Renames:
+    """Names from transformers, with `suffix` on the generator's copy of each layer."""
+    return [
+        (r"^(generator\.\d+\.(self_attn\.)?\w+|norm)\.", rf"\1{suffix}."),
+        (r"^(text|generator)\.", "layers."),
+        (r"^(layers|embed_tokens|norm)", rf"{backbone}.\1"),
+        (r"^proj_in", "vae2llm"),
+        (r"^proj_out", "llm2vae"),
+        (r"^action_proj_in", "action2llm"),
+        (r"^action_proj_out", "llm2action"),
+        *more,
+        (r"^", prefix),
+    ]
+
+
+_LEROBOT = _doubled(
+    "model.network.", "mot_backbone.model.language_model", "_gen", (r"^time_embedder\.fc", "time_embedder.linear_")
+)
+_NVIDIA = _doubled(
+    "net.",
+    "language_model.model",
+    "_moe_gen",
+    (r"^time_embedder\.fc1", "time_embedder.mlp.0"),
+    (r"^time_embedder\.fc2", "time_embedder.mlp.2"),
+    (r"^action_modality_embed\.weight", "action_modality_embed"),
+)
+# What a policy does not use: the text stream's output, the vision tower, sound, and LeRobot's copy of the VAE.
+_UNREAD = (
+    r".*\.lm_head\.weight",
+    r".*\.(language_model|model)\.norm\.weight",
+    r".*\.visual\..*",
+    r"audio_(proj_in\..*|proj_out\..*|modality_embed)",
+    r"model\.network\.vae\..*",
+)
+
+
+def weight_map(policy: nn.Layer, config: Cosmos3Config) -> WeightMap:
+    width = config.language.width
+    return WeightMap(
+        upstream_names(policy, _DIFFUSERS, _LEROBOT, _NVIDIA),
+        ignored=_UNREAD,
+        optional=tuple(rf"{layer}\..*" for layer in ACTION_LAYERS),
+        unused={"norm.weight": (width,), "lm_head.weight": (config.vocab_size, width)},
+    )

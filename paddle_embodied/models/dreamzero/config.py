@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_embodied.backbones.clip_inputs import ClipSize
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
-from paddle_embodied.backbones.wan_layout import WAN21_I2V_14B, WanSize
+from paddle_embodied.backbones.wan_tokens import WAN21_I2V_14B, WanSize
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WAN21_VAE, WanVaeSize
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require

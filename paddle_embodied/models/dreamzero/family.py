@@ -8,14 +8,14 @@ import numpy as np
 
 from paddle_embodied.backbones.frozen import ClipImage, Umt5Text, WanVideo
 from paddle_embodied.backbones.umt5_inputs import prompt_tokens
-from paddle_embodied.backbones.wan_layout import PATCH
+from paddle_embodied.backbones.wan_tokens import PATCH
 from paddle_embodied.core.encoders import Encoder, Pending
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import PADDED_WIDTHS
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.models._wan.family import WanFamily
+from paddle_embodied.models._wan import WanFamily
 from paddle_embodied.models.dreamzero import processing
 from paddle_embodied.models.dreamzero.config import ENCODER_PREFIXES, DreamZeroConfig, DreamZeroRobot
 from paddle_embodied.models.dreamzero.layouts.authors import AuthorsLayout
@@ -74,7 +74,7 @@ class DreamZero(WanFamily[DreamZeroConfig]):
         return DreamZeroPolicy(self.config, self.width("state"), self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.dreamzero.weights import weight_map
+        from paddle_embodied.models.dreamzero.policy import weight_map
 
         return weight_map(policy)
 

@@ -8,17 +8,19 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT
+from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT, diffusers_names, original_names
 from paddle_embodied.core.family import ParallelPlan
 from paddle_embodied.core.model import Offers
+from paddle_embodied.core.ranges import Slots
 from paddle_embodied.core.sample import Sample
-from paddle_embodied.core.slots import Slots
+from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.dreamzero.config import DreamZeroConfig
 from paddle_embodied.models.dreamzero.processing import DreamZeroBatch, Observation
 from paddle_embodied.models.dreamzero.rollout import Rollout, imagine, observe
 from paddle_embodied.models.dreamzero.tokens import Tokens, frame_patches
 from paddle_embodied.nn.embodiment import ActionEncoder, CategoryMLP
 from paddle_embodied.nn.layers import squared_error
+from paddle_embodied.nn.naming import upstream_names
 from paddle_embodied.ops.arrays import to_array, to_tensor
 
 ROBOT_LAYERS = ("action_encoder", "state_encoder", "action_decoder")
@@ -69,7 +71,7 @@ class DreamZeroPolicy(nn.Layer):
         return of_video, self.action_decoder(ops.part(x, 0, noisy.start), slots)
 
     def forward(self, batch: DreamZeroBatch) -> dict[str, Tensor]:
-        video, actions = self.velocity(batch.tokens, self.dit.context(batch.text, batch.text_layout, batch.clip))
+        video, actions = self.velocity(batch.tokens, self.dit.context(batch.text, batch.text_rows, batch.clip))
         return {
             "dynamics": squared_error(video, batch.video_target, batch.video_weights),
             "action": squared_error(actions, batch.action_target, batch.action_weights),
@@ -83,3 +85,15 @@ class DreamZeroPolicy(nn.Layer):
 
     def imagine(self, batch: DreamZeroBatch, sample: Sample) -> list[np.ndarray]:
         return [imagine(self, sample)]
+
+
+def weight_map(policy: DreamZeroPolicy) -> WeightMap:
+    wan = original_names("dit.")
+    optional = [rf"{layer}\..*" for layer in ROBOT_LAYERS]
+    if not policy.config.reads_first_frame:  # Wan2.2 has no image cross-attention
+        optional += [r"dit\.img_emb\..*", r".*\.cross_attn\.\w+_img\..*"]
+    return WeightMap(
+        upstream_names(policy, [*wan, ("^", "action_head.model.")], wan, diffusers_names("dit.")),
+        ignored=(r"action_head\.(text_encoder|image_encoder|vae)\..*",),
+        optional=tuple(optional),
+    )

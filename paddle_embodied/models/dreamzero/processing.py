@@ -8,7 +8,7 @@ import numpy as np
 
 from paddle_embodied.backbones.clip_inputs import clip_pixels
 from paddle_embodied.backbones.umt5_inputs import prompt_tokens
-from paddle_embodied.backbones.wan_layout import PATCH, TextLayout
+from paddle_embodied.backbones.wan_tokens import PATCH, TextRows
 from paddle_embodied.core.encoders import Pending
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Sample, Transform
@@ -131,7 +131,7 @@ class DreamZeroBatch:
 
     tokens: Tokens
     text: Any  # the prompts' features, end to end
-    text_layout: TextLayout
+    text_rows: TextRows
     clip: Any  # the first frames' features, end to end
     video_target: Any  # a row for each noisy patch
     video_weights: Any  # [noisy patches, 1]
@@ -172,10 +172,10 @@ def training_batch(
             }
         )
     arrays = {name: np.concatenate([part[name] for part in parts], dtype=np.float32) for name in parts[0]}
-    text_layout = TextLayout.of([len(part["text"]) for part in parts], config.max_text_tokens)
+    text_rows = TextRows.of([len(part["text"]) for part in parts], config.max_text_tokens)
     frames = sum(len(noise.frame_levels) for noise in noises)
     counts = {"dynamics": float(frames), "action": float(len(arrays["action_target"]))}
-    return DreamZeroBatch(sequencer.tokens(text_layout.key_lengths), text_layout=text_layout, counts=counts, **arrays)
+    return DreamZeroBatch(sequencer.tokens(text_rows.key_lengths), text_rows=text_rows, counts=counts, **arrays)
 
 
 class Seen:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from paddle_embodied.backbones.wan_dit import Context, KeyValues
-from paddle_embodied.backbones.wan_layout import TextLayout, from_patches
+from paddle_embodied.backbones.wan_tokens import TextRows, from_patches
 from paddle_embodied.core.encoders import Features, Pending
 from paddle_embodied.core.sample import Sample, seeded
 from paddle_embodied.models.dreamzero.processing import Seen, first_frame_inputs, open_scene
@@ -61,7 +61,7 @@ class Rollout:
         """From the patches of frame 0, and the features of the prompts and of that frame."""
         branches = []
         for prompt in prompts:
-            layout = to_tensors(TextLayout.of([len(prompt)], scene.config.max_text_tokens))
+            layout = to_tensors(TextRows.of([len(prompt)], scene.config.max_text_tokens))
             branches.append(Branch(policy.dit.context(to_tensor(prompt), layout, to_tensor(clip), reuse=True)))
         return cls(policy, scene, tuple(branches)).after(first)
 

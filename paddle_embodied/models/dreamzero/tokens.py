@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_embodied.backbones import wan_layout
-from paddle_embodied.backbones.wan_layout import PATCH, TokenLayout
+from paddle_embodied.backbones import wan_tokens
+from paddle_embodied.backbones.wan_tokens import PATCH, TokenRows
 from paddle_embodied.core.ranges import Ranges, offsets
 from paddle_embodied.models.dreamzero.config import MASK_CHANNELS, DreamZeroConfig
 from paddle_embodied.nn.flow import TRAIN_STEPS
@@ -19,7 +19,7 @@ from paddle_embodied.nn.positions import Angles, frequencies, sinusoid
 
 def frame_patches(latents: np.ndarray) -> np.ndarray:
     """From the autoencoder's [frames, height, width, channels]."""
-    return wan_layout.to_patches(latents.transpose(3, 0, 1, 2)).reshape(len(latents), -1, latents.shape[-1] * PATCH**2)
+    return wan_tokens.to_patches(latents.transpose(3, 0, 1, 2)).reshape(len(latents), -1, latents.shape[-1] * PATCH**2)
 
 
 def first_frame_channels(latents: np.ndarray) -> np.ndarray:
@@ -65,13 +65,13 @@ class Scene:
         frames = self.frames(block)
         if self.condition is not None:
             patches = np.concatenate([patches, self.condition[frames]], axis=-1)
-        positions = wan_layout.grid_positions(len(patches), *self.grid, frames.start)
-        radians = wan_layout.grid_radians(positions, self.config.dit.head_size)
+        positions = wan_tokens.grid_positions(len(patches), *self.grid, frames.start)
+        radians = wan_tokens.grid_radians(positions, self.config.dit.head_size)
         return Run(patches.reshape(len(positions), -1), np.full(len(positions), sigma), radians, self.owner)
 
     def vectors(self, block: int, values: np.ndarray, sigmas: np.ndarray | float) -> Run:
         """A block's actions, or its state. Each kind counts its own positions from 0."""
-        radians = wan_layout.line_radians(block * len(values) + np.arange(len(values)), self.config.dit.head_size)
+        radians = wan_tokens.line_radians(block * len(values) + np.arange(len(values)), self.config.dit.head_size)
         return Run(values, np.broadcast_to(sigmas, len(values)), radians, self.owner)
 
 
@@ -85,7 +85,7 @@ class Tokens:
     noisy: int  # how many of the patches
     states: Any
     times: Any  # a row for each distinct noise level
-    layout: TokenLayout
+    layout: TokenRows
 
 
 class Sequencer:
@@ -137,12 +137,12 @@ class Sequencer:
         spans = [(*place[run], *key_place[seen]) for run in runs for seen in self.sees[run]]
         sigmas, groups = np.unique(np.concatenate([run.sigmas for run in runs]), return_inverse=True)
         owners = [(len(run.values), run.owner) for run in runs]
-        layout = TokenLayout(
+        layout = TokenRows(
             groups.astype(np.int32),
             Angles.of(np.concatenate([run.radians for run in runs])),
             Ranges([(0, starts[-1], 0, cached), *spans]),
-            wan_layout.owner_ranges(owners, text_keys),
-            wan_layout.owner_ranges(owners, [self.config.clip.tokens] * len(text_keys)),
+            wan_tokens.owner_ranges(owners, text_keys),
+            wan_tokens.owner_ranges(owners, [self.config.clip.tokens] * len(text_keys)),
         )
         action_times = None
         if self.actions:
@@ -154,7 +154,7 @@ class Sequencer:
             patches=_joined(self.noisy + self.clean),
             noisy=sum(len(run.values) for run in self.noisy),
             states=_joined(self.states),
-            times=wan_layout.time_features(sigmas, size.time_width),
+            times=wan_tokens.time_features(sigmas, size.time_width),
             layout=layout,
         )
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paddle_embodied.backbones.wan_layout import TokenLayout, grid_positions, grid_radians, line_radians, owner_ranges
+from paddle_embodied.backbones.wan_tokens import TokenRows, grid_positions, grid_radians, line_radians, owner_ranges
 from paddle_embodied.core.ranges import Ranges, offsets
 from paddle_embodied.models.fastwam.config import FastWamConfig
 from paddle_embodied.nn.positions import Angles
@@ -52,7 +52,7 @@ class Passes:
             return (part,)
         return (part, *video_seen_by_actions(self.config)) if part is Part.ACTIONS else (part, Part.PRESENT)
 
-    def layout(self, parts: Sequence[Part], cached: Sequence[Part] = ()) -> TokenLayout:
+    def layout(self, parts: Sequence[Part], cached: Sequence[Part] = ()) -> TokenRows:
         """A pass over `parts`, whose keys follow those that an earlier pass left for the `cached` parts.
 
         A segment is one part of one sample. Segments are ordered by part and then by sample, and each has its own row
@@ -69,7 +69,7 @@ class Passes:
             start, end = keys[part, i]
             spans += [(start - cached_keys, end - cached_keys, *keys[seen, i]) for seen in self._seen_by(part)]
         lengths = [len(radians[segment]) for segment in segments]
-        return TokenLayout(
+        return TokenRows(
             np.repeat(np.arange(len(segments), dtype=np.int32), lengths),
             Angles.of(np.concatenate([radians[segment] for segment in segments])),
             Ranges(spans),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
-from paddle_embodied.backbones.wan_layout import PATCH, WanSize
+from paddle_embodied.backbones.wan_tokens import PATCH, WanSize
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize
 from paddle_embodied.core.chunking import Chunking
 from paddle_embodied.core.config import ModelConfig

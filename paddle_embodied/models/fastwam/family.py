@@ -9,13 +9,12 @@ from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.models._wan.family import WanFamily
-from paddle_embodied.models.fastwam import batches
-from paddle_embodied.models.fastwam.batches import Noise, Observations, TrainingBatch
+from paddle_embodied.models._wan import WanFamily
+from paddle_embodied.models.fastwam import processing
 from paddle_embodied.models.fastwam.config import FastWamConfig, FastWamRobot
 from paddle_embodied.models.fastwam.layouts.authors import AuthorsLayout
 from paddle_embodied.models.fastwam.layouts.lerobot import FastWamLayout
-from paddle_embodied.models.fastwam.transforms import ForEncoders, StopAfterEnd
+from paddle_embodied.models.fastwam.processing import ForEncoders, Noise, Observations, StopAfterEnd, TrainingBatch
 from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.vectors import Normalize, PadActions
 
@@ -53,7 +52,7 @@ class FastWam(WanFamily[FastWamConfig]):
         return FastWamPolicy(self.config, self.width("action"), self.width("state"))
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.fastwam.weights import weight_map
+        from paddle_embodied.models.fastwam.policy import weight_map
 
         return weight_map(policy)
 
@@ -81,12 +80,12 @@ class FastWam(WanFamily[FastWamConfig]):
 
     def draw_noise(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> list[Noise]:
         pairs = zip(samples, draws, strict=True)
-        return [batches.draw_noise(sample, draw, self.config, self.width("action")) for sample, draw in pairs]
+        return [processing.draw_noise(sample, draw, self.config, self.width("action")) for sample, draw in pairs]
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Observations:
-        return batches.observation_batch(samples, self.draw_noise(samples, draws), self.config, self.width("state"))
+        return processing.observation_batch(samples, self.draw_noise(samples, draws), self.config, self.width("state"))
 
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> TrainingBatch:
         real_dims = [self.robots[sample.embodiment].action_dim for sample in samples]
         noises = self.draw_noise(samples, draws)
-        return batches.training_batch(samples, noises, real_dims, self.config, self.width("state"))
+        return processing.training_batch(samples, noises, real_dims, self.config, self.width("state"))

@@ -13,16 +13,26 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.wan_dit import LORA_TARGETS, Context, KeyValues, WanDiT, WanTrunk
-from paddle_embodied.backbones.wan_layout import PATCH, TokenLayout, WanSize, from_patches, time_features, to_patches
+from paddle_embodied.backbones.wan_dit import (
+    LORA_TARGETS,
+    Context,
+    KeyValues,
+    WanDiT,
+    WanTrunk,
+    diffusers_names,
+    original_names,
+)
+from paddle_embodied.backbones.wan_tokens import PATCH, TokenRows, WanSize, from_patches, time_features, to_patches
 from paddle_embodied.core.family import ParallelPlan
 from paddle_embodied.core.sample import Draw, Sample
-from paddle_embodied.models.fastwam import batches
-from paddle_embodied.models.fastwam.batches import Observations, Prompts, TrainingBatch
+from paddle_embodied.core.weights import Derived, WeightMap
+from paddle_embodied.models.fastwam import processing
 from paddle_embodied.models.fastwam.config import FastWamConfig
+from paddle_embodied.models.fastwam.processing import Observations, Prompts, TrainingBatch
 from paddle_embodied.nn import flow
 from paddle_embodied.nn.flow_policy import FlowPolicy
 from paddle_embodied.nn.layers import Linear, join_key_values, squared_error
+from paddle_embodied.nn.naming import Renames, upstream_names
 from paddle_embodied.nn.time_cache import time_input
 from paddle_embodied.ops.arrays import to_tensors
 
@@ -46,7 +56,7 @@ class Observed:
     """What all the steps of one chunk of actions share."""
 
     prompts: Context  # the action expert's
-    layout: TokenLayout
+    layout: TokenRows
     video_at: Callable[[float], Cache]  # the video's keys and values, as the actions see them at a time
 
 
@@ -77,14 +87,14 @@ class FastWamPolicy(FlowPolicy):
         return [expert.context(text, prompts.layout, reuse=reuse) for expert in (self.video, self.action)]
 
     def video_pass(
-        self, patches: Tensor, times: Tensor, context: Context, layout: TokenLayout, past: Cache | None, outputs: int
+        self, patches: Tensor, times: Tensor, context: Context, layout: TokenRows, past: Cache | None, outputs: int
     ) -> tuple[Tensor | None, Cache]:
         """The velocity of the first `outputs` tokens, and the keys and values of all."""
         time = self.video.time(times)
         x, cache = self.video(self.video.patch_embedding(patches), time.modulation, context, layout, past, outputs)
         return self.video.head(x, time.embedding, layout.groups[:outputs]) if outputs else None, cache
 
-    def action_pass(self, noisy: Tensor, times: Tensor, context: Context, layout: TokenLayout, seen: Cache) -> Tensor:
+    def action_pass(self, noisy: Tensor, times: Tensor, context: Context, layout: TokenRows, seen: Cache) -> Tensor:
         expert = self.action
         x, _ = expert(expert.action_encoder(noisy), expert.time(times).modulation, context, layout, seen)
         return expert.head(x)
@@ -109,11 +119,11 @@ class FastWamPolicy(FlowPolicy):
         video_context, action_context = self.contexts(batch.prompts, reuse=True)
         video = _VideoSampler(self, batch, video_context)
         if self.config.variant == "joint":
-            return Observed(action_context, batch.action_layout, _JointVideo(video, self.times()).at)
+            return Observed(action_context, batch.action_rows, _JointVideo(video, self.times()).at)
         seen = video.present
         if self.config.variant == "idm":
             seen = _joined(seen, video.future_pass(video.sample(), 0, needs_velocity=False)[1])
-        return Observed(action_context, batch.action_layout, lambda _: seen)
+        return Observed(action_context, batch.action_rows, lambda _: seen)
 
     def velocity(self, x: Tensor, t: float, context: Observed) -> Tensor:
         tokens, times = x.reshape([-1, x.shape[-1]]), self.same_times(t, x.shape[0])
@@ -121,9 +131,9 @@ class FastWamPolicy(FlowPolicy):
 
     def imagine(self, batch: TrainingBatch, sample: Sample) -> list[Tensor]:
         """For previews: the sample's present frame and a sampled future, as latents."""
-        noises = [batches.draw_noise(sample, Draw(0, 0), self.config, batch.actions.inputs.shape[1])]
-        seen = batches.observation_batch([sample], noises, self.config, self.state_width)
-        seen = to_tensors(dataclasses.replace(seen, video_noise=batches.video_noise([sample], noises)))
+        noises = [processing.draw_noise(sample, Draw(0, 0), self.config, batch.actions.inputs.shape[1])]
+        seen = processing.observation_batch([sample], noises, self.config, self.state_width)
+        seen = to_tensors(dataclasses.replace(seen, video_noise=processing.video_noise([sample], noises)))
         future = _VideoSampler(self, seen, self.contexts(seen.prompts, reuse=True)[0]).sample()
         latents = from_patches(paddle.concat([seen.present, future]), *sample.extras["latents"].shape[1:3])
         return [latents.transpose([1, 2, 3, 0])]
@@ -136,7 +146,7 @@ class _VideoSampler:
         self.policy, self.batch, self.context = policy, batch, context
         self.levels = flow.schedule(policy.inference_steps, policy.config.video_shift).tolist()
         clean = policy.same_times(0, len(batch.grids))
-        _, self.present = policy.video_pass(batch.present, clean, context, batch.present_layout, None, 0)
+        _, self.present = policy.video_pass(batch.present, clean, context, batch.present_rows, None, 0)
 
     def noise(self) -> Tensor:
         """As patches, without the padding."""
@@ -145,7 +155,7 @@ class _VideoSampler:
 
     def future_pass(self, future: Tensor, sigma: float, needs_velocity: bool = True) -> tuple[Any, Cache]:
         times, outputs = self.policy.same_times(sigma, len(self.batch.grids)), future.shape[0] if needs_velocity else 0
-        return self.policy.video_pass(future, times, self.context, self.batch.future_layout, self.present, outputs)
+        return self.policy.video_pass(future, times, self.context, self.batch.future_rows, self.present, outputs)
 
     def sample(self) -> Tensor:
         return flow.euler(lambda x, sigma: self.future_pass(x, sigma)[0], self.noise(), self.levels)
@@ -178,3 +188,40 @@ class _JointVideo:
             next(self._steps)
             self._steps_done += 1
         return self._seen
+
+
+def narrowed(video: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A video expert's tensor, interpolated along each axis with its ends kept.
+
+    A matrix that loses inputs is scaled up, so that its outputs keep their size.
+    """
+    array = video
+    for axis, size in enumerate(shape):
+        if size != array.shape[axis]:
+            places = np.linspace(0, array.shape[axis] - 1, size)
+            below, above = (array.take(edge(places).astype(int), axis) for edge in (np.floor, np.ceil))
+            share = (places % 1).astype(np.float32).reshape(-1, *[1] * (len(shape) - axis - 1))
+            array = below + (above - below) * share
+    return array * (video.shape[-1] / shape[-1]) ** 0.5 if len(shape) > 1 else array
+
+
+def _mixture(prefix: str) -> Renames:
+    video, action = (original_names(f"{name}.", f"mot.mixtures.{name}.") for name in ("video", "action"))
+    return [*video, *action, ("^", prefix)]
+
+
+def weight_map(policy: FastWamPolicy) -> WeightMap:
+    lerobot = [*_mixture("model."), (r"mixtures\.(\w+)\.blocks\.(\d+)", r"layers.\2.blocks.\1")]
+    layouts = (lerobot, _mixture("model."), _mixture(""), original_names("video."), diffusers_names("video."))
+    tensors = upstream_names(policy, *layouts)
+    robot_layers = ("action.action_encoder.", "action.head.", "proprio_encoder.")
+    trunk = [name for name in tensors if name.startswith("action.") and not name.startswith(robot_layers)]
+    ignored = [r"optimizer\..*"]
+    if policy.proprio_encoder is None:
+        ignored.append(r"(model\.)?proprio_encoder\..*")
+    return WeightMap(
+        tensors,
+        ignored=tuple(ignored),
+        optional=tuple(f"{layer}(weight|bias)" for layer in robot_layers),  # their widths are the robot's
+        derived={name: Derived(name.replace("action", "video", 1), narrowed) for name in trunk},
+    )

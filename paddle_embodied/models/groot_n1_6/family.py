@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from paddle_embodied.backbones.eagle_layout import MERGE, EagleInput
+from paddle_embodied.backbones.eagle_inputs import MERGE, EagleInput
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._groot.family import Groot

@@ -12,7 +12,7 @@ from paddle_embodied.core.text import FileTokenizer
 from paddle_embodied.layouts.keys import Fields
 from paddle_embodied.models._groot.layouts.network import size_keys
 from paddle_embodied.models._groot.layouts.nvidia import NvidiaLayout
-from paddle_embodied.models._groot.views import minimum_in_effect
+from paddle_embodied.models._groot.processing import minimum_in_effect
 from paddle_embodied.models.groot_n1_6.config import TAGS, GrootN16Config
 
 logger = logging.getLogger(__name__)

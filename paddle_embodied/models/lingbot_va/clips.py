@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from paddle_embodied.backbones.wan_layout import (
-    TextLayout,
-    TokenLayout,
+from paddle_embodied.backbones.wan_tokens import (
+    TextRows,
+    TokenRows,
     grid_positions,
     grid_radians,
     owner_ranges,
@@ -96,9 +96,9 @@ class TrainingBatch:
     video: Modality
     actions: Modality
     order: Any  # each token's row in [video, actions]
-    layout: TokenLayout
+    layout: TokenRows
     text: Any
-    text_layout: TextLayout
+    text_rows: TextRows
     counts: Mapping[str, float]
 
 
@@ -201,12 +201,12 @@ def training_batch(clips: Sequence[Clip], chunk: int, window: int, config: LingB
     order = np.argsort(np.concatenate(places))
     frame_lengths = [segment.inputs.shape[1] for segment in video + actions for _ in segment.levels]
     spans = [span for i, own in enumerate(by_clip) for span in _spans(own, starts[i :: len(clips)], chunk, window)]
-    text_layout = TextLayout.of([len(clip.text) for clip in clips], config.max_text_tokens)
-    layout = TokenLayout(
+    text_rows = TextRows.of([len(clip.text) for clip in clips], config.max_text_tokens)
+    layout = TokenRows(
         np.repeat(np.arange(len(frame_lengths), dtype=np.int32), frame_lengths)[order],
         Angles.of(grid_radians(np.concatenate([segment.positions for segment in segments]), config.dit.head_size)),
         Ranges(spans),
-        owner_ranges(((segment.tokens, segment.clip) for segment in segments), text_layout.key_lengths),
+        owner_ranges(((segment.tokens, segment.clip) for segment in segments), text_rows.key_lengths),
     )
     noisy_video = [(clip.video, clip.video_noise, np.ones(1)) for clip in clips]
     noisy_actions = [(clip.actions, clip.action_noise, clip.used) for clip in clips]
@@ -216,6 +216,6 @@ def training_batch(clips: Sequence[Clip], chunk: int, window: int, config: LingB
         order,
         layout,
         np.concatenate([clip.text for clip in clips]),
-        text_layout,
+        text_rows,
         dict.fromkeys(("video", "action"), float(len(clips))),
     )

@@ -5,17 +5,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from paddle_embodied.backbones.wan_layout import PATCH
+from paddle_embodied.backbones.wan_tokens import PATCH
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.models._wan.family import WanFamily
+from paddle_embodied.models._wan import WanFamily
 from paddle_embodied.models.lingbot_va import clips
 from paddle_embodied.models.lingbot_va.actions import ToChannels
 from paddle_embodied.models.lingbot_va.config import LingBotVAConfig, LingBotVARobot
 from paddle_embodied.models.lingbot_va.layouts import AuthorsLayout, LingBotVALayout
-from paddle_embodied.models.lingbot_va.observations import ForEncoders, Observation
+from paddle_embodied.models.lingbot_va.processing import ForEncoders, Observation
 from paddle_embodied.robots.statistics import Statistics
 
 
@@ -42,7 +42,7 @@ class LingBotVA(WanFamily[LingBotVAConfig]):
         return LingBotVAPolicy(self.config, self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.lingbot_va.weights import weight_map
+        from paddle_embodied.models.lingbot_va.policy import weight_map
 
         return weight_map(policy)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from paddle_embodied.backbones.wan_layout import PATCH, WanSize
+from paddle_embodied.backbones.wan_tokens import PATCH, WanSize
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import read_json
 from paddle_embodied.core.hub import Folder

@@ -9,18 +9,19 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.backbones.wan_dit import LORA_TARGETS
+from paddle_embodied.backbones.wan_dit import LORA_TARGETS, diffusers_names
 from paddle_embodied.backbones.wan_vae import Stream
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import ParallelPlan
 from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Sample, seeded
+from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.lingbot_va.clips import TrainingBatch
 from paddle_embodied.models.lingbot_va.config import LingBotVAConfig
-from paddle_embodied.models.lingbot_va.network import Transformer
-from paddle_embodied.models.lingbot_va.observations import Observation
-from paddle_embodied.models.lingbot_va.rollout import Cache, Rollout
+from paddle_embodied.models.lingbot_va.processing import Observation
+from paddle_embodied.models.lingbot_va.rollout import Cache, Rollout, Transformer
 from paddle_embodied.nn.layers import squared_error
+from paddle_embodied.nn.naming import upstream_names
 from paddle_embodied.ops.arrays import to_array, to_tensors
 
 PREVIEW_CHUNKS = 4
@@ -65,7 +66,7 @@ class LingBotVAPolicy(nn.Layer):
         modulation = paddle.concat([video_time.modulation, action_time.modulation])
         split = video.target.shape[0]
         noisy, groups = split + actions.target.shape[0], batch.layout.groups
-        context = dit.context(batch.text, batch.text_layout)
+        context = dit.context(batch.text, batch.text_rows)
         x, _ = dit(paddle.gather(x, batch.order), modulation, context, batch.layout, outputs=noisy)
         video_velocity = dit.head(ops.part(x, 0, split), embedding, groups[:split])
         action_velocity = dit.action_head(ops.part(x, split), embedding, groups[split:noisy])
@@ -125,4 +126,22 @@ def _check_continues(batch: Observation, memory: Memory) -> None:
         counts == [memory.steps],
         f"LingBot-VA needs the image after each of the last {memory.steps} actions, and got {brief(counts)} images. "
         "Carry out the whole chunk, or send a single image to start again.",
+    )
+
+
+_ACTION_TIME = (
+    (r"action_time\.embedding\.fc", "condition_embedder_action.time_embedder.linear_"),
+    (r"action_time\.projection", "condition_embedder_action.time_proj"),
+)
+
+
+def weight_map(policy: LingBotVAPolicy) -> WeightMap:
+    layouts = [(*_ACTION_TIME, *diffusers_names("dit.", prefix)) for prefix in ("transformer.", "")]
+    tensors = upstream_names(policy, *layouts)
+    text = [item for name, item in tensors.items() if name.startswith("dit.text_embedding.")]
+    return WeightMap(
+        tensors,
+        ignored=(r"(transformer\.)?patch_embedding\..*", r"condition_embedder_action\.text_embedder\..*"),
+        # Upstream copies the whole condition embedder for actions, and never runs the copy's text part.
+        unused={item.names[0].replace("condition_embedder", "condition_embedder_action"): item.shape for item in text},
     )

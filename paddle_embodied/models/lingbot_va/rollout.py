@@ -11,10 +11,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.backbones.wan_dit import KeyValues
-from paddle_embodied.backbones.wan_layout import (
-    TextLayout,
-    TokenLayout,
+from paddle_embodied.backbones.wan_dit import KeyValues, TimePath, WanHead, WanTrunk
+from paddle_embodied.backbones.wan_tokens import (
+    PATCH,
+    TextRows,
+    TokenRows,
+    WanSize,
     grid_positions,
     grid_radians,
     time_features,
@@ -23,13 +25,25 @@ from paddle_embodied.backbones.wan_layout import (
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.models.lingbot_va.clips import action_positions
 from paddle_embodied.models.lingbot_va.config import LingBotVAConfig
-from paddle_embodied.models.lingbot_va.network import Transformer
-from paddle_embodied.models.lingbot_va.observations import Observation
+from paddle_embodied.models.lingbot_va.processing import Observation
 from paddle_embodied.nn import flow
-from paddle_embodied.nn.layers import join_key_values
+from paddle_embodied.nn.layers import Linear, join_key_values
 from paddle_embodied.nn.positions import Angles
 from paddle_embodied.nn.time_cache import time_input
 from paddle_embodied.ops.arrays import to_tensors
+
+
+class Transformer(WanTrunk):
+    def __init__(self, size: WanSize, action_width: int) -> None:
+        super().__init__(size)
+        self.patch_embedding_mlp = Linear(size.in_channels * PATCH**2, size.width)
+        self.head = WanHead(size)
+        self.action_embedder = Linear(action_width, size.width)
+        self.action_time = TimePath(size)
+        self.action_proj_out = Linear(size.width, action_width)
+
+    def action_head(self, x: Tensor, embedding: Tensor, groups: Tensor) -> Tensor:
+        return self.action_proj_out(self.head(x, embedding, groups, project=False))
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ class Rollout:
         is_guided = max(config.video_guidance, config.action_guidance) > 1
         texts = [seen.text, seen.no_text] if is_guided else [seen.text]
         self.contexts = [
-            network.context(text, to_tensors(TextLayout.of([text.shape[0]], config.max_text_tokens)), reuse=True)
+            network.context(text, to_tensors(TextRows.of([text.shape[0]], config.max_text_tokens)), reuse=True)
             for text in texts
         ]
         self.video_tokens, self.action_tokens = config.chunk_frames * seen.tiling.tokens, seen.noise.shape[1]
@@ -153,7 +167,7 @@ class Rollout:
         tokens, time = embed(x), time_path(time_input(time_features([0.0, level], network.size.time_width)))
         for cache, context in zip(caches, self.contexts, strict=False):
             seen, prompt = Ranges.blocks([count], [len(cache) + count]), Ranges.blocks([count], [context.text.shape[0]])
-            layout = TokenLayout(track.groups, track.angles, seen, prompt)
+            layout = TokenRows(track.groups, track.angles, seen, prompt)
             y, key_values = network(tokens, time.modulation, context, layout, cache.blocks, None if for_velocity else 0)
             results.append(head(y, time.embedding, track.groups).astype("float32") if for_velocity else key_values)
         return results

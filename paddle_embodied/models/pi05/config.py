@@ -10,7 +10,7 @@ from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
-from paddle_embodied.models._text.config import TextSettings
+from paddle_embodied.models._text.transcripts import TextSettings
 from paddle_embodied.models.pi05.aloha import AdaptAloha
 from paddle_embodied.robots.scaling import Scaling
 from paddle_embodied.transforms.relative import RelativeJoints

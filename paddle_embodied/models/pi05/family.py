@@ -43,10 +43,6 @@ class Pi05(TextFamily[Pi05Config]):
     width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
 
     @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
-
-    @property
     def image_side(self) -> int:
         return self.config.vision.image_size
 
@@ -101,7 +97,7 @@ class Pi05(TextFamily[Pi05Config]):
         return Pi05Policy(self.config, self.width("action"))
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.pi05.weights import weight_map
+        from paddle_embodied.models.pi05.policy import weight_map
 
         return weight_map(policy, self.config)
 

@@ -19,11 +19,13 @@ from paddle_embodied.backbones.siglip import SiglipVision
 from paddle_embodied.core.chunking import Steering
 from paddle_embodied.core.family import ParallelPlan, TrainingBatch
 from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.core.weights import Derived, WeightMap
 from paddle_embodied.models._text.decoding import greedy_tokens
 from paddle_embodied.models.pi05.config import Pi05Config
 from paddle_embodied.models.pi05.processing import Pi05Observations, Pi05Targets, time_rows, time_table
 from paddle_embodied.nn.flow_policy import FlowPolicy
 from paddle_embodied.nn.layers import Embedding, Linear, RMSNorm, feed_forward, freeze, squared_error
+from paddle_embodied.nn.naming import Renames, upstream_names
 from paddle_embodied.nn.positions import Angles
 from paddle_embodied.nn.time_cache import kept, time_input
 from paddle_embodied.nn.token_loss import TokenHead
@@ -167,3 +169,49 @@ class Pi05Policy(FlowPolicy):
             return x
 
         return greedy_tokens(output, advance, self.head, self.config.language.head_size, barred)
+
+
+_VLM = "paligemma_with_expert.paligemma"
+_EXPERT = "paligemma_with_expert.gemma_expert"
+
+
+def _layout(prefix: str, tower: str, embedding: str, head: str, time: str) -> Renames:
+    return [
+        (r"^head\.lm_head", f"{_VLM}.{head}"),
+        (r"^head\.norm", f"{_VLM}.model.language_model.norm"),
+        (r"^vision\.(patch|position)_embedding", r"vision.embeddings.\1_embedding"),
+        (r"^vision\.layers", "vision.encoder.layers"),
+        (r"^vision\.", f"{_VLM}.model.{tower}."),
+        (r"^projector", f"{_VLM}.model.multi_modal_projector.linear"),
+        (r"^embed_tokens", f"{_VLM}.{embedding}"),
+        (r"^language\.", f"{_VLM}.model.language_model.layers."),
+        (r"^expert\.", f"{_EXPERT}.model.layers."),
+        (r"^expert_norm", f"{_EXPERT}.model.norm"),
+        (r"^time_mlp", time),
+        (r"^", prefix),
+    ]
+
+
+def weight_map(policy: Pi05Policy, config: Pi05Config) -> WeightMap:
+    embedding = "model.language_model.embed_tokens"
+    layouts = [
+        _layout(prefix, *names)
+        for prefix in ("model.", "")  # LeRobot's saves, and the hub's files
+        for names in (
+            ("vision_tower", embedding, "lm_head", "time_mlp"),
+            ("vision_tower.vision_model", "lm_head", embedding, "action_time_mlp"),
+        )
+    ]
+    tensors = upstream_names(policy, *layouts)
+    ignored = (r".*\.lm_head\.weight", r".*language_model\.norm\.weight", r"(model\.)?state_proj\..*")
+    unused = {f"model.{_EXPERT}.lm_head.weight": (config.vocab_size, config.expert_width)}
+    if config.has_head:
+        # One of our runs that had no head kept only the embedding, to which PaliGemma's output layer is tied.
+        derived = {"head.lm_head.weight": Derived("embed_tokens.weight", lambda embedding, _: embedding.T)}
+        return WeightMap(tensors, ignored, optional=(r"head\.norm\.weight",), unused=unused, derived=derived)
+    return WeightMap(
+        tensors,
+        ignored,
+        tied={f"model.{_VLM}.lm_head.weight": f"model.{_VLM}.{embedding}.weight"},
+        unused={f"model.{_VLM}.model.language_model.norm.weight": (config.language.width,), **unused},
+    )

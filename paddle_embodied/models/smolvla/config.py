@@ -3,13 +3,12 @@
 import dataclasses
 from dataclasses import dataclass
 
-from paddle_embodied.backbones.sizes import Qwen3Size, SiglipSize
-from paddle_embodied.backbones.smolvlm_layout import LANGUAGE_500M, TOWER
+from paddle_embodied.backbones.sizes import LANGUAGE_500M, TOWER, Qwen3Size, SiglipSize
 from paddle_embodied.core.chunking import Chunking
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting
-from paddle_embodied.models._text.config import TextSettings
+from paddle_embodied.models._text.transcripts import TextSettings
 from paddle_embodied.robots.scaling import Scaling
 from paddle_embodied.transforms.relative import RelativeJoints
 

@@ -30,10 +30,6 @@ class SmolVla(TextFamily[SmolVlaConfig]):
     width_settings = PADDED_WIDTHS
 
     @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
-
-    @property
     def image_side(self) -> int:
         return self.config.image_size
 
@@ -47,7 +43,7 @@ class SmolVla(TextFamily[SmolVlaConfig]):
         return SmolVlaPolicy(self.config)
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.smolvla.weights import weight_map
+        from paddle_embodied.models.smolvla.policy import weight_map
 
         return weight_map(policy, self.config)
 
@@ -59,7 +55,7 @@ class SmolVla(TextFamily[SmolVlaConfig]):
         return backbone_settings(settings, layers) | {"image_size": settings["vision"]["image_size"]}
 
     def backbone_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.smolvla.weights import backbone_map
+        from paddle_embodied.models.smolvla.policy import backbone_map
 
         return backbone_map(policy)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddle_embodied.backbones.smolvlm_layout import LANGUAGE_256M, LANGUAGE_500M, TOWER
+from paddle_embodied.backbones.sizes import LANGUAGE_256M, LANGUAGE_500M, TOWER
 from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import open_folder
 from paddle_embodied.core.text import Tokenizer
@@ -15,8 +15,7 @@ from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
 from paddle_embodied.layouts.lerobot.reading import SavedPolicy
 from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE
 from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
-from paddle_embodied.layouts.smolvlm import SIGLIP, read_smolvlm
-from paddle_embodied.layouts.transformers import LLAMA
+from paddle_embodied.layouts.transformers import LLAMA, SIGLIP, read_smolvlm
 from paddle_embodied.models.smolvla.config import LAYERS, ROPE_BASE, SmolVlaConfig
 
 DEFAULT_BACKBONE = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.backbones.smolvlm_layout import Tiles
+from paddle_embodied.backbones.sizes import Tiles
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.ranges import Ranges, Span, offsets
 from paddle_embodied.core.sample import Sample, Transform

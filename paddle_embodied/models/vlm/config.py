@@ -4,8 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from paddle_embodied.backbones.sizes import Qwen3Size, Qwen3VisionSize, SiglipSize
-from paddle_embodied.backbones.smolvlm_layout import LANGUAGE_256M, TOWER
+from paddle_embodied.backbones.sizes import LANGUAGE_256M, TOWER, Qwen3Size, Qwen3VisionSize, SiglipSize
 from paddle_embodied.core.config import DataConfig, ModelConfig, ReaderConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting

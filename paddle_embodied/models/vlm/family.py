@@ -48,10 +48,6 @@ class Vlm(Model[VlmConfig], ConversationProcessor):
     data_config_class = VlmDataConfig
     layouts = (TransformersLayout(),)
 
-    @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
-
     @functools.cached_property
     def tokenizer(self) -> ChatProcessor:
         """The whole processor, so that a checkpoint also carries the chat template and the image settings."""
@@ -80,7 +76,7 @@ class Vlm(Model[VlmConfig], ConversationProcessor):
         return VlmPolicy(self.config)
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.vlm.weights import weight_map
+        from paddle_embodied.models.vlm.policy import weight_map
 
         return weight_map(policy)
 

@@ -10,8 +10,7 @@ from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import Folder
 from paddle_embodied.core.layouts import Export, Origin, Published, Request, WritableLayout, cannot_express
 from paddle_embodied.layouts.keys import Fields, read_keys, says, section, write_keys
-from paddle_embodied.layouts.smolvlm import SIGLIP, read_smolvlm
-from paddle_embodied.layouts.transformers import LLAMA, QWEN3_VISION, finish_config, read_decoder
+from paddle_embodied.layouts.transformers import LLAMA, QWEN3_VISION, SIGLIP, finish_config, read_decoder, read_smolvlm
 from paddle_embodied.models.vlm.config import VlmConfig
 from paddle_embodied.packing.image_rules import TileRule
 from paddle_embodied.packing.processor import ChatProcessor

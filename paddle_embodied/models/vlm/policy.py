@@ -9,14 +9,17 @@ from paddle import Tensor, nn
 
 from paddle_embodied.backbones.patch_grids import Splice
 from paddle_embodied.backbones.qwen3 import Qwen3Model
-from paddle_embodied.backbones.qwen3_layout import rotary_angles
-from paddle_embodied.backbones.qwen3_vl import Qwen3Vision
+from paddle_embodied.backbones.qwen3_inputs import rotary_angles
+from paddle_embodied.backbones.qwen3_vl import VISION_RENAMES, Qwen3Vision
 from paddle_embodied.backbones.siglip import SmolVision
 from paddle_embodied.core.family import ParallelPlan
 from paddle_embodied.core.ranges import Ranges
+from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.layouts import transformers
 from paddle_embodied.models.vlm.config import VlmConfig
 from paddle_embodied.models.vlm.processing import Prepared, VlmBatch, lay_out
 from paddle_embodied.nn.layers import Linear, freeze
+from paddle_embodied.nn.naming import Renames, upstream_names
 from paddle_embodied.nn.token_loss import summed_in_pieces
 from paddle_embodied.ops.arrays import to_tensors
 
@@ -90,3 +93,15 @@ class VlmPolicy(nn.Layer):
             seen, position = seen + 1, position + 1
             with paddle.no_grad():
                 x = self.language(*to_tensors((splice, angles)), Ranges([(0, 1, 0, seen)]), (), cache)
+
+
+_LAYOUTS: dict[str, Renames] = {
+    "smolvlm": [*transformers.VISION_RENAMES, (r"^language", "model.text_model")],
+    "qwen3_vl": [*VISION_RENAMES, (r"^visual", "model.visual"), (r"^language", "model.language_model")],
+}
+
+
+def weight_map(policy: VlmPolicy) -> WeightMap:
+    tensors = upstream_names(policy, [*_LAYOUTS[policy.config.architecture], (r"^head\.", "")])
+    embedding = tensors["language.embed_tokens.weight"].names[0]
+    return WeightMap(tensors, tied={"lm_head.weight": embedding} if policy.config.tie_embeddings else {})

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from paddle_embodied.backbones.patch_grids import Splice
-from paddle_embodied.backbones.qwen3_layout import VisionInput, prompt_positions, rotary_angles
-from paddle_embodied.backbones.smolvlm_layout import Tiles
+from paddle_embodied.backbones.qwen3_inputs import VisionInput, prompt_positions, rotary_angles
+from paddle_embodied.backbones.sizes import Tiles
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.models.vlm.config import VlmConfig
 from paddle_embodied.nn.positions import Angles

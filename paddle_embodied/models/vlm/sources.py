@@ -13,7 +13,7 @@ from paddle_embodied.models.vlm.config import VlmDataConfig
 from paddle_embodied.packing.conversations import Conversation, Turn
 from paddle_embodied.packing.counting import Counter, default_cache
 from paddle_embodied.packing.processor import ChatProcessor
-from paddle_embodied.packing.row_layouts import PLACEHOLDER
+from paddle_embodied.packing.row_formats import PLACEHOLDER
 from paddle_embodied.packing.rows import FileRows, Row, hold_out_rows, open_rows
 
 _COLOURS = ("red", "green", "blue", "yellow", "black", "white")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from paddle_embodied.backbones.florence_sizes import BartSize, DavitSize
+from paddle_embodied.backbones.sizes import BartSize, DavitSize
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.settings import setting

@@ -9,9 +9,9 @@ import numpy as np
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import PADDED_WIDTHS, Family, TrainingBatch
+from paddle_embodied.core.ranges import Slots
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
-from paddle_embodied.core.slots import Slots
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.xvla.actions import TWO_ARMS, ActionSpace, action_space
 from paddle_embodied.models.xvla.config import DOMAINS, FIRST_UNPUBLISHED, XvlaConfig
@@ -132,7 +132,7 @@ class Xvla(Family[XvlaConfig]):
         return XvlaPolicy(self.config, self.space, self.width("state"))
 
     def weight_map(self, policy: Any) -> WeightMap:
-        from paddle_embodied.models.xvla.weights import weight_map
+        from paddle_embodied.models.xvla.policy import weight_map
 
         return weight_map(policy)
 

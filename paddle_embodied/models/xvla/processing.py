@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.core.batch import TrainingBatch
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.processors import TrainingBatch
+from paddle_embodied.core.ranges import Slots
 from paddle_embodied.core.sample import Draw, Sample, Transform
-from paddle_embodied.core.slots import Slots
 from paddle_embodied.core.text import BuiltinTokenizer, Tokenizer
 from paddle_embodied.nn.positions import frequencies, sinusoid
 

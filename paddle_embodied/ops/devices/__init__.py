@@ -5,11 +5,9 @@ import functools
 import paddle
 
 from paddle_embodied.core.errors import UserError, brief, require
+from paddle_embodied.ops.devices.accelerators import Cuda, PlugIn, Xpu
 from paddle_embodied.ops.devices.base import Device
 from paddle_embodied.ops.devices.cpu import Cpu
-from paddle_embodied.ops.devices.cuda import Cuda
-from paddle_embodied.ops.devices.plug_in import PlugIn
-from paddle_embodied.ops.devices.xpu import Xpu
 
 __all__ = ["Device", "current", "find", "kind_of", "select"]
 

@@ -7,7 +7,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import internals, matrix_libraries, precision
+from paddle_embodied.ops import internals, precision
+from paddle_embodied.ops.cpu import matrix_libraries
 from paddle_embodied.ops.devices.base import Device
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import native, precision
+from paddle_embodied.ops import precision
+from paddle_embodied.ops.cpu import native
 
 
 def is_under_autocast(x: Tensor) -> bool:

@@ -6,8 +6,9 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from paddle_embodied.ops import native, precision
+from paddle_embodied.ops import precision
 from paddle_embodied.ops.arrays import filled
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.modulation import for_tokens, modulated, table_gradient
 
 

@@ -22,10 +22,10 @@ import paddle  # noqa: E402
 from paddle_embodied import ops  # noqa: E402
 from paddle_embodied.api.assembly import assemble  # noqa: E402
 from paddle_embodied.nn.time_cache import TimeCache  # noqa: E402
-from paddle_embodied.ops import native  # noqa: E402
 from paddle_embodied.ops.arrays import to_tensors  # noqa: E402
-from paddle_embodied.ops.blocks import separate_operations  # noqa: E402
-from paddle_embodied.ops.machine import tune_allocator  # noqa: E402
+from paddle_embodied.ops.cpu import native  # noqa: E402
+from paddle_embodied.ops.cpu.blocks import separate_operations  # noqa: E402
+from paddle_embodied.ops.cpu.machine import tune_allocator  # noqa: E402
 
 # LeRobot's batches have one clip length, so uneven clips would flatter us.
 EVEN_CLIPS = {"lingbot_va": ["model.clip_frames=[8,8]"], "cosmos3": ["model.min_horizon=null"]}

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from paddle_embodied import ops
 from paddle_embodied.backbones.frozen import Umt5Text
-from paddle_embodied.backbones.wan_layout import TextLayout
+from paddle_embodied.backbones.wan_tokens import TextRows
 from paddle_embodied.core.ranges import Ranges
 
 
@@ -53,13 +53,13 @@ def dense_attention(
 
 @contextlib.contextmanager
 def as_plain_paddle(model: Any) -> Iterator[None]:
-    collapsed, encode = TextLayout.of, Umt5Text.encode
+    collapsed, encode = TextRows.of, Umt5Text.encode
 
-    def every_padding_key(*arguments: Any) -> TextLayout:
+    def every_padding_key(*arguments: Any) -> TextRows:
         layout = collapsed(*arguments)
         order = np.repeat(layout.order, np.exp(layout.key_bias).round().astype(int))
         prompts = len(layout.key_lengths)
-        return TextLayout(order, np.zeros(len(order), np.float32), (len(order) // prompts,) * prompts)
+        return TextRows(order, np.zeros(len(order), np.float32), (len(order) // prompts,) * prompts)
 
     def encode_padded(self: Umt5Text, layer: Any, tokens: np.ndarray) -> Tensor:
         """For its time only: the padding is not masked."""
@@ -68,7 +68,7 @@ def as_plain_paddle(model: Any) -> Iterator[None]:
     with (
         ops.plain_forms(),
         patch.object(ops, "attention", dense_attention),
-        patch.object(TextLayout, "of", every_padding_key),
+        patch.object(TextRows, "of", every_padding_key),
         patch.object(Umt5Text, "encode", encode_padded),
     ):
         yield

@@ -27,10 +27,11 @@ from paddle_embodied.models._groot.layouts.processor_files import (
     PROCESSOR,
     STATISTICS,
     ProcessorFiles,
+    TaggedRobot,
     read_processor_files,
+    width_of,
 )
-from paddle_embodied.models._groot.layouts.tagged_robots import TaggedRobot, width_of
-from paddle_embodied.models._groot.views import with_short_side
+from paddle_embodied.models._groot.processing import with_short_side
 from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.robots.scaling import READS
 

@@ -9,12 +9,44 @@ from typing import Any
 from paddle_embodied.core.hub import Folder
 from paddle_embodied.core.layouts import Layout, Origin, Published, Request, unscaled
 from paddle_embodied.core.sample import UNNAMED, Robot
-from paddle_embodied.layouts.keys import Fields, Fixed, Key, read_keys, says
+from paddle_embodied.layouts.keys import Always, Fields, Fixed, Key, Section, Table, read_keys, says
 from paddle_embodied.layouts.lerobot.normalizer import StoredScaling, from_stats_file, to_summaries
 from paddle_embodied.layouts.transformers import finish_config
 from paddle_embodied.layouts.wan import vae_size
-from paddle_embodied.models.cosmos3.layouts.language import read_language
 from paddle_embodied.models.cosmos3.packing import BASE_FPS, PATCH, TEXT_GAP
+
+TEXT_KEYS = (
+    Key("num_hidden_layers", "language.layers", 36),
+    Key("hidden_size", "language.width", 4096),
+    Key("num_attention_heads", "language.heads", 32),
+    Key("num_key_value_heads", "language.key_heads", 8),
+    Key("head_dim", "language.head_size", 128),
+    Key("intermediate_size", "language.mlp", 12288),
+    Key("rms_norm_eps", "language.epsilon", 1e-6),
+    Key("vocab_size", "vocab_size", 151_936),
+    Always("language.qk_norm", True),
+    Fixed("model_type", "qwen3_vl_text"),
+    Fixed("hidden_act", "silu"),
+    Fixed("attention_bias", False),
+    Fixed("joint_attn_implementation", "two_way"),
+    "attention_dropout max_position_embeddings",
+)
+
+
+def rope_keys(base: float = 5e6) -> Table:
+    return (
+        Fixed("rope_type", "default", written=True),
+        Key("rope_theta", "language.rope_base", base),
+        Key("mrope_section", "language.rope_sections", (24, 20, 20)),
+        Fixed("mrope_interleaved", True, written=True),
+    )
+
+
+def read_language(text: Fields, rope_key: str) -> dict[str, Any]:
+    """The rotary settings are nested under `rope_key`, but their base may stand beside it."""
+    rope = Section(rope_key, rope_keys(text.take("rope_theta", 5e6)), is_optional=True)
+    return read_keys(text, (*TEXT_KEYS, rope))
+
 
 _TRANSFORMER, _VAE, _SCHEDULER = "transformer/config.json", "vae/config.json", "scheduler/scheduler_config.json"
 _TRANSFORMER_KEYS = (

@@ -20,11 +20,10 @@ from paddle_embodied.layouts.lerobot.steps import LAYOUT, NORMALIZE, RENAME, TO_
 from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
 from paddle_embodied.layouts.transformers import finish_config
 from paddle_embodied.layouts.wan import vae_config, vae_size
-from paddle_embodied.models.cosmos3.captions import END_OF_TURN
 from paddle_embodied.models.cosmos3.config import LEROBOT_VAE_PREFIX
-from paddle_embodied.models.cosmos3.layouts.language import TEXT_KEYS, read_language, rope_keys
+from paddle_embodied.models.cosmos3.layouts.diffusers import TEXT_KEYS, read_language, rope_keys
 from paddle_embodied.models.cosmos3.packing import BASE_FPS, PATCH, TEXT_GAP, TIME_WIDTH
-from paddle_embodied.models.cosmos3.processing import Framing, joined_size
+from paddle_embodied.models.cosmos3.processing import END_OF_TURN, Framing, joined_size
 from paddle_embodied.nn.flow import TRAIN_STEPS
 
 _IDLE, _CANVAS = "cosmos3_idle_frame_processor", "cosmos3_video_canvas_processor"

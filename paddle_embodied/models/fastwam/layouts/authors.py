@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.backbones.wan_layout import PATCH, WanSize
+from paddle_embodied.backbones.wan_tokens import PATCH, WanSize
 from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.files import read_json
 from paddle_embodied.core.hub import Folder

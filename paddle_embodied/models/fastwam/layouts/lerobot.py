@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_embodied.backbones.wan_layout import PATCH, WanSize
+from paddle_embodied.backbones.wan_tokens import PATCH, WanSize
 from paddle_embodied.core.layouts import Export
 from paddle_embodied.layouts.keys import COUNT, Always, Fixed, Key, Section, Table, read_keys, write_keys
 from paddle_embodied.layouts.lerobot.layout import LeRobotLayout

@@ -13,7 +13,7 @@ from paddle_embodied.core.layouts import Export, cannot_express
 from paddle_embodied.core.text import FileTokenizer
 from paddle_embodied.layouts.keys import NEEDED, Fields, read_keys, section, write_keys
 from paddle_embodied.layouts.transformers import LLAMA, QWEN3_VISION
-from paddle_embodied.models._groot.views import minimum_in_effect
+from paddle_embodied.models._groot.processing import minimum_in_effect
 from paddle_embodied.models.groot_n1_7.config import GrootN17Config
 
 logger = logging.getLogger(__name__)

@@ -25,8 +25,13 @@ from paddle_embodied.models._groot.family import Groot
 from paddle_embodied.models._groot.layouts.descriptions import Described, describe
 from paddle_embodied.models._groot.layouts.network import network_config, ramp_keys, read_network, read_ramp
 from paddle_embodied.models._groot.layouts.nvidia import keeps_statistics
-from paddle_embodied.models._groot.layouts.processor_files import read_image_settings
-from paddle_embodied.models._groot.layouts.tagged_robots import Rules, TaggedRobot, read_robot, width_of
+from paddle_embodied.models._groot.layouts.processor_files import (
+    Rules,
+    TaggedRobot,
+    read_image_settings,
+    read_robot,
+    width_of,
+)
 from paddle_embodied.models.groot_n1_7.config import TAGS, GrootN17Config
 from paddle_embodied.models.groot_n1_7.layouts import backbone
 from paddle_embodied.models.groot_n1_7.layouts.nvidia import GrootN17Layout, backbone_keys

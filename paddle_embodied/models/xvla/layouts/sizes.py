@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any
 
-from paddle_embodied.backbones.florence_sizes import FRAME_POSITIONS, GRID_POSITIONS
+from paddle_embodied.backbones.sizes import FRAME_POSITIONS, GRID_POSITIONS
 from paddle_embodied.layouts.keys import COUNT, Fields, Fixed, Key, Section, Table, read_keys, section, write_keys
 from paddle_embodied.layouts.transformers import COMMON_KEYS, finish_config
 from paddle_embodied.models.xvla.config import FIRST_UNPUBLISHED, XvlaConfig

@@ -1,0 +1,115 @@
+"""What a run measures and shows of its held-out samples: action errors as they would be served, and previews."""
+
+import collections
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_embodied.core import advantage
+from paddle_embodied.core.config import TrainingConfig
+from paddle_embodied.core.encoders import Encode, Pending
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.model import Offers
+from paddle_embodied.core.sample import Draw
+from paddle_embodied.core.trees import leaves
+from paddle_embodied.data.loader import BatchMaker
+from paddle_embodied.data.sampler import Sampler
+from paddle_embodied.data.windows import Windows
+from paddle_embodied.serving.runner import PolicyRunner, Prepared
+from paddle_embodied.training.previews import Example, Previews
+from paddle_embodied.transforms.encoding import write_video
+
+
+@dataclass(frozen=True)
+class ActionErrors:
+    runner: PolicyRunner
+    source: Windows
+    count: int  # samples, over all ranks
+    rank: int
+    ranks: int
+    batch_size: int
+
+    @functools.cached_property
+    def _groups(self) -> list[list[int]]:
+        """This rank's samples, in groups of one robot that run at once. They are the same in every validation."""
+        count = min(self.count, len(self.source))
+        sampler = Sampler(self.source.part_sizes, count, 0, sample_weights=self.source.sample_weights())
+        by_robot = collections.defaultdict(list)
+        for index in sampler.indices(0)[self.rank :: self.ranks]:
+            by_robot[self.source.place(index).scan.robot.embodiment].append(index)
+        size = 1 if self.source.family.streams else self.batch_size
+        return [own[start : start + size] for own in by_robot.values() for start in range(0, len(own), size)]
+
+    def __call__(self) -> tuple[dict[str, float], dict[str, float]]:
+        """By embodiment: the sum of the absolute errors, and their number."""
+        sums: dict[str, float] = collections.defaultdict(float)
+        counts: dict[str, float] = collections.defaultdict(float)
+        for group in self._groups:
+            requests = [self._request(index) for index in group]
+            for index, request, chunk in zip(group, requests, self.runner.predict(requests), strict=True):
+                errors = self._errors(index, request.inverse(chunk))
+                sums[request.sample.embodiment] += float(errors.sum(dtype=np.float64))
+                counts[request.sample.embodiment] += errors.size
+        return sums, counts
+
+    def _request(self, index: int) -> Prepared:
+        place = self.source.place(index)
+        robot, dataset = self.source.family.robots[place.scan.robot.embodiment], place.scan.dataset
+        episode, sample = dataset.episode(place.episode), self.source.load(index, Draw(0, 0), with_images=False)
+        images = {camera: episode.frames(camera, [place.step])[0] for camera in dataset.cameras}
+        states = place.scan.rows("states", place.episode, np.array([place.step]))
+        session = self.runner.session()
+        session.reset(seed=index)
+        return session.prepare(
+            {
+                "images": dict.fromkeys(robot.active_cameras) | images,
+                "state": None if states is None else states[0],
+                "prompt": advantage.split(sample.instruction)[0],
+                "embodiment": robot.embodiment,
+            }
+        )
+
+    def _errors(self, index: int, predicted: np.ndarray) -> np.ndarray:
+        """Up to the end of the episode."""
+        place = self.source.place(index)
+        steps = np.arange(place.step, min(place.step + len(predicted), place.length))
+        columns = self.runner.family.embodiments[place.scan.robot.embodiment].predicted_columns
+        recorded = place.scan.rows("actions", place.episode, steps)
+        assert recorded is not None
+        return np.abs(predicted[: len(steps)] - recorded[:, list(columns)])
+
+
+EXAMPLES = 2
+
+
+def preview_hooks(policy: Any, maker: BatchMaker, config: TrainingConfig, folder: Path) -> list[Previews]:
+    """None unless they are asked for. `maker` should not augment."""
+    if not config.preview_interval:
+        return []
+    require(
+        Offers.of(policy).imagination,
+        f"{maker.pipeline.family.config.model_type} predicts no video to preview. Leave out --preview-interval.",
+    )
+    visualdl = folder / "visualdl" / "previews" if config.visualdl else None
+    examples = functools.cache(functools.partial(_examples, maker))
+    return [Previews(examples, folder / "previews", config.preview_interval, write_video, visualdl)]
+
+
+def _examples(maker: BatchMaker) -> list[Example]:
+    """The costliest sample of each stretch of the data, among a few, since one near an episode's end may be short."""
+    assert maker.features is not None
+    draw, examples = Draw(0, 0), []
+    for stretch in np.linspace(0, len(maker.source) - 1, 8 * EXAMPLES).astype(int).reshape(EXAMPLES, -1).tolist():
+        index = max(stretch, key=lambda index: maker.source.cost(index, draw))
+        [(sample, _)] = maker.transform([(index, draw)])
+        clips = [pending.inputs for pending in leaves(sample.extras, Pending) if pending.encoder == "vae"]
+        sample = Encode(maker.features).apply(sample, None)
+        steps = sample.extras["window"].frames
+        fps = (
+            maker.pipeline.family.robots[sample.embodiment].fps * max(1, len(steps) - 1) / max(1, steps[-1] - steps[0])
+        )
+        examples.append(Example(maker.processor.collate([sample], [draw]), sample, clips, fps))
+    return examples

@@ -1,1 +1,0 @@
-"""What the families on Wan's video transformer share."""
