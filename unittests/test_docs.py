@@ -1,5 +1,6 @@
-"""The manual's commands run, its links lead somewhere, and its generated page is current."""
+"""The manual's commands run, its links, paths and names lead somewhere, and its generated page is current."""
 
+import importlib
 import os
 import re
 import runpy
@@ -78,7 +79,49 @@ def test_the_configuration_page_is_current():
     assert generator["render"]() == generator["PAGE"].read_text(), "Run: python tools/generate_docs.py"
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    roots = [ROOT, ROOT / "paddle_embodied"]
+    folders = "|".join(path.name for root in roots for path in root.iterdir() if path.name.isalpha())
+    paths = set(re.findall(rf"(?<![\w/.])(?:{folders})/[\w/]+\.(?:py|sh|yaml)", page.read_text()))
+    paths.discard("examples/convert_jax_model_to_pytorch.py")  # openpi's
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
+def test_the_public_names_exist():
+    rows = re.findall(r"^\| (`.*?) \| (`.*) \|", (ROOT / "docs/python.md").read_text().split("## Other")[1], re.M)
+    assert rows
+    for modules, groups in rows:
+        for module, names in zip(re.findall(r"`(.*?)`", modules), groups.split(";"), strict=True):
+            for name in re.findall(r"`(.*?)`", names):
+                assert hasattr(importlib.import_module(f"paddle_embodied.{module}"), name), (module, name)
+
+
+def test_the_layout_of_the_manual_reads_what_it_writes(tmp_path):
+    (layout,) = (code for _, code in code_blocks("docs/extending.md") if "class LabLayout" in code)
+    (tmp_path / "lab.py").write_text(layout)
+    script = """
+paddle-embodied train -c examples/extension/mlp_policy.yaml --train-iters 2 --output-dir run
+paddle-embodied export run --import examples/extension/mlp_policy --import lab.py --layout lab --out out
+PYTHONPATH=examples/extension python - <<'END'
+import lab, numpy as np, paddle_embodied
+ours, theirs = map(paddle_embodied.load_policy, ("run", "out"))
+images = dict.fromkeys(ours.metadata["robots"]["dummy"]["cameras"], np.full((64, 64, 3), 9, np.uint8))
+seen = {"images": images, "state": np.ones(8), "prompt": ""}
+np.testing.assert_allclose(theirs.infer(seen)["actions"], ours.infer(seen)["actions"], atol=1e-6)
+END"""
+    status, output = finish(start_script(script, tmp_path))
+    assert status == 0, output
