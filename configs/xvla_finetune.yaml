@@ -8,4 +8,3 @@ training:
              blocks: 1000, norm: 1000}
   lr_decay_style: constant
   lr_warmup_iters: 0
-  min_lr: 1e-6  # back to its default, since a constant rate has no floor

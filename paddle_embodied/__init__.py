@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import Any
 
+from paddle_embodied.core import exposure
+
 __version__ = "0.2.0"
 
 # Resolved on first use, so that the command line and the client start without Paddle.
@@ -22,6 +24,8 @@ _HOMES = {
     "train": "api",
 }
 __all__ = sorted(_HOMES)
+if exposure.is_launched():
+    exposure.prepare_rank()
 if "paddle.distributed" in sys.modules:  # so that Paddle's own `enable_auto_dp()` is ours from here on
     importlib.import_module(f"{__name__}.distributed")
 

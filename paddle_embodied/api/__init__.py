@@ -1,6 +1,6 @@
 """Builds the objects from a config or a checkpoint, and passes them in. Paddle is imported only where it is used."""
 
-from paddle_embodied.api.configs import load_config
+from paddle_embodied.api.choices import load_config
 from paddle_embodied.api.datasets import open_dataset
 from paddle_embodied.api.exports import export
 from paddle_embodied.api.policies import load_policy

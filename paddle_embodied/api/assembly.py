@@ -1,10 +1,13 @@
 """Puts a run together, in steps that each return a value: origin, data, policy, sharded optimizer, trainer."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Generator, Iterable
+import tempfile
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +17,17 @@ import paddle
 
 import paddle_embodied.training  # noqa: F401  (it registers the default trainer)
 from paddle_embodied.api import policies
-from paddle_embodied.api.configs import family_class, name_of
+from paddle_embodied.api.choices import given_model_settings, given_settings
 from paddle_embodied.api.datasets import RunData, open_run_data
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.api.inheriting import starting_origin
-from paddle_embodied.api.origin import config_of, resumed_origin
-from paddle_embodied.api.resuming import changed_run_settings
+from paddle_embodied.api.origin import resumed_origin
+from paddle_embodied.api.resuming import resumed_batch_size, resumed_config
+from paddle_embodied.api.step_inputs import StepInputs
 from paddle_embodied.api.validation import ActionErrors, preview_hooks
 from paddle_embodied.checkpoint.exporting import write_adapter
 from paddle_embodied.checkpoint.matching import Matched
-from paddle_embodied.checkpoint.native import write_description
+from paddle_embodied.checkpoint.native import RUN_FILE, write_description
 from paddle_embodied.checkpoint.reading import Checkpoint
 from paddle_embodied.checkpoint.retention import Retention
 from paddle_embodied.checkpoint.saving import Saver
@@ -48,7 +52,7 @@ from paddle_embodied.data.loader import (
 )
 from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.data.windows import Windows
-from paddle_embodied.distributed.comm.world import world
+from paddle_embodied.distributed.comm.world import World, world
 from paddle_embodied.distributed.sharding.labels import replicate_batch
 from paddle_embodied.distributed.sharding.models import shard
 from paddle_embodied.nn.lora import add_adapters
@@ -57,7 +61,11 @@ from paddle_embodied.ops.arrays import upload_ahead
 from paddle_embodied.serving.runner import PolicyRunner
 from paddle_embodied.training import preparing, run_folder
 from paddle_embodied.training.logs import open_logs
+from paddle_embodied.training.previews import Previews
+from paddle_embodied.training.running_statistics import batch_norms, running_statistics
+from paddle_embodied.training.schedules import fitted_schedule
 from paddle_embodied.training.trainer import Trainer
+from paddle_embodied.training.unused_settings import unused_settings
 from paddle_embodied.transforms.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -65,15 +73,20 @@ logger = logging.getLogger(__name__)
 CACHE_PROBES = 4  # samples of each source that are looked up in a feature cache before the first step
 
 
-def assemble(config: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
+def assemble(asked: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     """Call it on every rank. Whatever can be refused is refused before any weights are read."""
-    ranks, training = world(), config.training
+    ranks = world()
+    config, origin = _start(asked, folder, ranks)
+    training = config.training
     trainer_class = TRAINERS[training.trainer_type]
     preparing.state_rules(training)  # an unknown optimizer or option is refused now
     mesh = ranks.mesh(training.hsdp_shard_size)
     _prepare_device(training)
-    origin = _origin_of_run(config, folder)
     data = open_run_data(config, tokenizer, origin, is_first=ranks.rank == 0)
+    for sentence in unused_settings(
+        training, given_settings(asked)["training"] if asked.choices else None, bool(data.held_out)
+    ):
+        logger.warning(sentence)
     policy = trainable_policy(data.family, training)
     scored = _episodes_to_score(data)
     preparing.enable_recomputation(policy, training)
@@ -81,13 +94,23 @@ def assemble(config: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     batches = _open_batches(data, origin)
     policy.encoders = batches.encoders
     optimizer = _shard(policy, matched, training, mesh)
-    trainer = trainer_class(policy, optimizer, training, _batch_size(config, origin, ranks.size))
+    batch_size = (
+        resumed_batch_size(config, origin, ranks.size) if origin.resumed else training.samples_per_step(ranks.size)
+    )
+    trainer = trainer_class(policy, optimizer, training, batch_size)
     trainer.hooks += preview_hooks(policy, batches.maker(data.held_out or data.train, False), training, folder)
     if scored is not None:
         trainer.action_errors = _action_errors(scored, batches, trainer)
+    if batch_norms(policy):
+        micro_batches = training.micro_batches(ranks.size, batch_size)
+        require(
+            batch_size >= ranks.size * micro_batches,
+            f"This model has a batch norm, so each of {ranks.size} ranks needs a sample in each of its {micro_batches} "
+            f"micro-batches. Raise --global-batch-size from {batch_size}.",
+        )
     if origin.resumed:
         trainer.restore(origin.resumed)
-    return Run(data.config, folder, origin, data, batches, policy, trainer, mesh)
+    return Run(data.config, given_model_settings(asked), folder, origin, data, batches, policy, trainer, mesh)
 
 
 def _prepare_device(training: TrainingConfig) -> None:
@@ -100,22 +123,15 @@ def _prepare_device(training: TrainingConfig) -> None:
         logger.warning(f"{device.name} has no bfloat16 products. Weights are stored in it, and computed in float32.")
 
 
-def _origin_of_run(config: RunConfig, folder: Path) -> Origin:
-    checkpoint = run_folder.checkpoint_to_resume(folder, world()) if config.training.resume else None
-    if checkpoint is None:
-        return starting_origin(config)
-    origin = resumed_origin(checkpoint)
-    require(
-        origin.family is family_class(config.model.model_type),
-        f"{origin.name} was trained with another model.model_type, {name_of(origin.family)}. Resume with that one.",
-    )
-    require(
-        config_of(origin).training.save_training_state,
-        f"{origin.name} has no optimizer state. Start a new run from it with --pretrained-checkpoint.",
-    )
-    changed = [key for keys in changed_run_settings(config, origin).values() for key in keys]
-    logger.info(f"Resuming from {origin.name}" + (f", with new {brief(changed)}." if changed else "."))
-    return origin
+def _start(asked: RunConfig, folder: Path, ranks: World) -> tuple[RunConfig, Origin]:
+    checkpoint = run_folder.checkpoint_to_resume(folder, ranks) if asked.training.resume else None
+    if checkpoint is not None:
+        origin = resumed_origin(checkpoint)
+        return resumed_config(asked, origin, ranks.size), origin
+    training = asked.training
+    if asked.choices:
+        training = fitted_schedule(training, given_settings(asked)["training"], asked.choices.usual_iters)
+    return dataclasses.replace(asked, training=training), starting_origin(asked)
 
 
 def _episodes_to_score(data: RunData) -> Windows | None:
@@ -195,20 +211,12 @@ def _shard(policy: Any, matched: Matched | None, training: TrainingConfig, mesh:
     return shard([policy], preparing.build_optimizer(policy, training), stage, mesh, source)
 
 
-def _batch_size(config: RunConfig, origin: Origin, ranks: int) -> int:
-    """A resumed run keeps its global batch on any number of ranks, unless the user asks for another."""
-    if origin.resumed:
-        changed = changed_run_settings(config, origin)["training"]
-        if not {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"} & set(changed):
-            return origin.resumed.state["batch_size"]
-    return config.training.samples_per_step(ranks)
-
-
 @dataclass(frozen=True)
 class Run:
     """A run that is ready for its next step."""
 
     config: RunConfig
+    chosen: Mapping[str, Any]  # the user's model settings, for a run that stops before its first checkpoint
     folder: Path
     origin: Origin
     data: RunData
@@ -222,9 +230,8 @@ class Run:
     ) -> Generator[list[Batch], None, None]:
         training, ranks = self.config.training, self.trainer.world
         micro_batches = training.micro_batches(ranks.size, self.trainer.batch_size)
-        splitter = BatchSplitter(
-            source, sampler.seed, ranks.rank, ranks.size, micro_batches, training.distributed_sampler_mode
-        )
+        mode, is_coupled = training.distributed_sampler_mode, bool(batch_norms(self.policy))
+        splitter = BatchSplitter(source, sampler.seed, ranks.rank, ranks.size, micro_batches, mode, is_coupled)
         orders = (splitter(step, sampler.indices(step)) for step in steps)
         workers = training.num_workers if is_training else 0
         load = load_and_encode_steps if self.batches.encoders and not self.batches.cache else load_steps
@@ -238,6 +245,7 @@ class Run:
     def training_steps(self) -> Generator[list[Batch], None, None]:
         training, data, trainer = self.config.training, self.data, self.trainer
         sampler = data.sampler(trainer.batch_size, offset=trainer.samples - trainer.step * trainer.batch_size)
+        trainer.inputs_of = StepInputs(self.batches.maker(data.train, False), sampler, trainer.world)
         return self._steps(data.train, sampler, range(trainer.step, training.train_iters), True)
 
     def _validation_steps(self) -> Generator[list[Batch], None, None]:
@@ -250,7 +258,11 @@ class Run:
 
     def _describe(self, folder: Path, weights: Checkpoint) -> None:
         data, family = self.data, self.data.family
-        history = self.origin.replace(trained_on=data.earlier_episodes, own_episodes=data.own_episodes)
+        before = self.origin.own_episodes
+        if self.origin.resumed:  # its own records are kept only where they say more than the present ones
+            now = {fingerprint for record in data.records for fingerprint in record.fingerprints}
+            before = [record for record in before if not (record.fingerprints and now.issuperset(record.fingerprints))]
+        history = self.origin.replace(trained_on=[*self.origin.trained_on, *before], own_episodes=data.records)
         write_description(folder, self.config, family, history)
         self.batches.encoders.describe(folder)
         if self.config.training.use_lora:
@@ -266,6 +278,7 @@ class Run:
         retention = Retention(self.folder, training.keep_last, training.keep_best, metric, trainer.step)
         optimizer, earlier = trainer.optimizer, self.origin.resumed
         frozen = optimizer.shapes.keys() - optimizer.trained_names if training.use_lora else set()
+        frozen -= running_statistics(self.policy).keys()
         # Another --dtype may have rounded them.
         is_same_type = earlier and self.origin.sections["training"]["dtype"] == training.dtype
         written = earlier.frozen_files if earlier and is_same_type and earlier.frozen_names == frozen else None
@@ -284,16 +297,37 @@ class Run:
             f"in {self.folder}"
         )
 
+    def _rehearse(self, saver: Saver | None) -> None:
+        """Tries once whatever would first happen after many steps."""
+        trainer, scoring = self.trainer, self.trainer.action_errors
+        if self.data.held_out:
+            if isinstance(scoring, ActionErrors):
+                trainer.action_errors = dataclasses.replace(scoring, count=min(scoring.count, trainer.world.size))
+            with contextlib.closing(self._validation_steps()) as steps:
+                trainer.validate(itertools.islice(steps, 1))
+            trainer.action_errors = scoring
+        for hook in trainer.hooks:
+            if isinstance(hook, Previews):
+                with trainer.computing():
+                    hook.rehearse(trainer)
+        if saver:
+            saver.require_room()
+            with tempfile.TemporaryDirectory() as folder:
+                write_description(Path(folder), self.config, self.data.family, self.origin)
+
     def train(self) -> int:
         logger.info(self._summary())
+        saver = self._saver()
+        if self.trainer.step < self.config.training.train_iters:
+            self._rehearse(saver)
         with contextlib.ExitStack() as stack:
             steps = stack.enter_context(contextlib.closing(self.training_steps()))
             logs = []
             if self.trainer.world.rank == 0:
                 run_folder.set_aside_later_checkpoints(self.folder, self.trainer.step)
-                write_json(self.folder / "run.json", self.config.to_dict())
+                write_json(self.folder / RUN_FILE, self.config.to_dict() | {"chosen": self.chosen})
                 logs = [
                     stack.enter_context(contextlib.closing(log))
                     for log in open_logs(self.config, self.folder, self.trainer.step)
                 ]
-            return self.trainer.run(steps, self._validation_steps if self.data.held_out else None, self._saver(), logs)
+            return self.trainer.run(steps, self._validation_steps if self.data.held_out else None, saver, logs)

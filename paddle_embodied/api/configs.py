@@ -1,19 +1,16 @@
 """From names, files and overrides to a typed config."""
 
-import dataclasses
 import importlib
-import os
 import pkgutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from paddle_embodied import models
-from paddle_embodied.core.config import Choices, RunConfig, TrainingConfig
-from paddle_embodied.core.config_files import merge, named_config, parse_dotlist, read_config_file, shipped_configs
+from paddle_embodied.core.config import RunConfig, TrainingConfig
+from paddle_embodied.core.config_files import read_config_file, shipped_configs
 from paddle_embodied.core.errors import UserError, require, unknown
 from paddle_embodied.core.model import Model
-from paddle_embodied.core.registry import MODELS, canonical, import_extensions
+from paddle_embodied.core.registry import MODELS, canonical
 from paddle_embodied.core.settings import build
 
 
@@ -55,32 +52,6 @@ def config_from(values: Mapping[str, Any]) -> RunConfig:
         build(family.data_config_class, values.get("data", {}), "data"),
         build(TrainingConfig, values.get("training", {}), "training"),
     )
-
-
-def load_config(source: str | os.PathLike[str], *dotlist: str, **training: Any) -> RunConfig:
-    """`source` is a model name or a YAML file. `dotlist` items look like "model.action_horizon=10"."""
-    is_file = not isinstance(source, str) or source.endswith((".yaml", ".yml"))
-    path = Path(source) if is_file else named_config(str(source))
-    values = read_config_file(path)
-    import_extensions(values.pop("imports"))
-    flags = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in training.items()}
-    overrides = merge({"training": flags}, parse_dotlist(dotlist))
-    config = config_from(merge(values, overrides))
-    # NAME, NAME_tiny and NAME_bench only pick a size. A checkpoint's own settings take the place of theirs.
-    name = canonical(config.model.model_type)
-    sizes = [file for stem, file in shipped_configs().items() if stem in (name, f"{name}_tiny", f"{name}_bench")]
-    given = merge(read_config_file(path, leave_out=sizes), overrides)
-    shipped = None if "augmentation" in given.get("data", {}) else config.data.augmentation
-    return dataclasses.replace(config, choices=Choices(given.get("model", {}), config.model, shipped))
-
-
-def given_model_settings(config: RunConfig) -> dict[str, Any]:
-    """The `model:` keys that the user set: in a YAML file, on the command line, or in Python."""
-    now = dataclasses.asdict(config.model)
-    if config.choices is None:
-        return now
-    loaded = dataclasses.asdict(config.choices.loaded)
-    return as_built(config.choices.model, now) | {key: value for key, value in now.items() if loaded.get(key) != value}
 
 
 def as_built(given: Mapping[str, Any], built: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.api.configs import family_class, given_model_settings
+from paddle_embodied.api.choices import given_model_settings
+from paddle_embodied.api.configs import family_class
 from paddle_embodied.api.inheriting import choose_statistics, settle_config, settle_robots, with_known_widths
 from paddle_embodied.api.origin import config_of, tokenizer_source
-from paddle_embodied.api.resuming import earlier_episodes, with_kept_data_settings
-from paddle_embodied.core.config import MixedDataset, ReaderConfig, RunConfig
+from paddle_embodied.core.config import MixedDataset, ReaderConfig, RunConfig, TrainingConfig
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.layouts import Origin
@@ -35,13 +35,13 @@ from paddle_embodied.data.chains import Chain, chained, episodes_in
 from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.description import report_inputs, report_warnings
 from paddle_embodied.data.frame_cache import FrameCache
-from paddle_embodied.data.held_out import record_of
+from paddle_embodied.data.held_out import Split, split_parts
 from paddle_embodied.data.marks import read_marks
-from paddle_embodied.data.mixture import conversation_entries, robots_of, split_parts
+from paddle_embodied.data.mixture import conversation_entries, robots_of, scan_datasets
 from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.data.summaries import compute_statistics
 from paddle_embodied.data.windows import Part, Windows
-from paddle_embodied.packing.rows import hold_out_rows
+from paddle_embodied.packing.rows import FileRows, hold_out_rows, without_held_out_rows
 from paddle_embodied.robots.conventions import Conventions, shown_by_data
 from paddle_embodied.robots.matching import Match
 from paddle_embodied.robots.statistics import Statistics
@@ -74,7 +74,10 @@ def with_absolute_datasets(config: RunConfig) -> RunConfig:
     path = config.training.dataset_path
     mixture = tuple(dataclasses.replace(entry, path=absolute(entry.path)) for entry in config.data.mixture)
     training = dataclasses.replace(config.training, dataset_path=path and absolute(path))
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, mixture=mixture), training=training)
+    others = {key: getattr(config.data, key, None) for key in ("feature_cache", "validation_path")}
+    paths: dict[str, Any] = {key: absolute(name) for key, name in others.items() if name}
+    data = dataclasses.replace(config.data, mixture=mixture, **paths)
+    return dataclasses.replace(config, data=data, training=training)
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,7 @@ class RunData:
     held_out: SampleSource | None
     sizes: Sequence[int]  # of the training source's datasets
     weights: Sequence[float] | None = None
-    earlier_episodes: Sequence[EpisodeRecord] = ()  # what the weights have been trained on before
-    own_episodes: Sequence[EpisodeRecord] = ()
+    records: Sequence[EpisodeRecord] = ()  # of what it trains on
 
     @property
     def statistics(self) -> Statistics:
@@ -119,8 +121,8 @@ def open_run_data(
     config, model, _ = plan_model(config, [], origin, tokenizer)
     processor = model.processor(CONVERSATIONS)
     assert isinstance(processor, ConversationProcessor)
-    train, held_out = processor.open_sources(config)
-    return RunData(config, model, processor, train, held_out, [len(train)])
+    [(train, held_out)] = without_held_out_rows([processor.open_sources(config)])
+    return RunData(config, model, processor, train, held_out, [len(train)], None, _records_of_rows([train], origin))
 
 
 def plan_model(
@@ -175,16 +177,15 @@ def _warn_of_wrist_view(robot: Robot) -> None:
 
 
 def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: bool) -> RunData:
-    if origin.resumed:
-        asked = with_kept_data_settings(asked, config_of(origin), warn=True)
-    earlier = earlier_episodes(asked, origin)
-    train_parts, held_parts = split_parts(asked.data, asked.training, earlier, origin.robots, bool(origin.resumed))
-    report_warnings(train_parts)
-    config, planned, matches = plan_model(asked, robots_of(train_parts), origin, tokenizer)
-    if all(part.scan.dataset.config.cameras is None for part in train_parts):
+    parts = scan_datasets(asked.data, asked.training, origin.robots, bool(origin.resumed))
+    report_warnings(parts)
+    config, planned, matches = plan_model(asked, robots_of(parts), origin, tokenizer)
+    if all(part.scan.dataset.config.cameras is None for part in parts):
         for item in matches:
             if not item.known:
                 _warn_of_wrist_view(item.embodiment.robot)
+    split = _split(parts, planned.episodes, config.training, origin)
+    train_parts, held_parts = split.train, split.held_out
     model = _measured(planned, matches, train_parts, config, origin)
     processor = model.episodes
     cache_settings = config.data.frame_cache_gb, config.data.jpeg_quality
@@ -195,7 +196,9 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
     train = Windows(train_parts, processor, cache)
     report_inputs(train, config.data)
     train.sample_weights()  # a dataset that has no frame left is refused now
-    texts = [_open_conversations(entry, model, config) for entry in conversation_entries(config.data)]
+    texts = without_held_out_rows(
+        [_open_conversations(item, model, config) for item in conversation_entries(config.data)]
+    )
     shares = [*(part.weight for part in train_parts), *(entry.weight for entry in conversation_entries(config.data))]
     weights = [share for share in shares if share is not None] or None
     # Validation samples are scattered over their episodes, so they must not push the training frames out.
@@ -205,8 +208,39 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
     held_out = chained([*held_episodes, *(held for _, held in texts if held)])
     whole = Chain([train, *(rows for rows, _ in texts)]) if texts else train
     sizes = [*train.part_sizes, *(len(rows) for rows, _ in texts)]
-    own = [record_of(part) for part in train_parts]
-    return RunData(config, model, processor, whole, held_out, sizes, weights, earlier, own)
+    records = [*split.records, *_records_of_rows([rows for rows, _ in texts], origin)]
+    return RunData(config, model, processor, whole, held_out, sizes, weights, records)
+
+
+def _split(parts: Sequence[Part], processor: EpisodeProcessor, training: TrainingConfig, origin: Origin) -> Split:
+    if training.validation_episodes:
+        parts = [_with_marks(part, processor) for part in parts]
+    own = [record for record in origin.own_episodes if not record.rows]
+    earlier, resumed = (origin.trained_on, own) if origin.resumed else ([*origin.trained_on, *own], [])
+    split = split_parts(parts, processor, training.validation_episodes, earlier, resumed)
+    if resumed and config_of(origin).training.keep_best and all(record.validation is not None for record in resumed):
+        before, now = (
+            {item for record in listed for item in record.validation or ()} for listed in (own, split.records)
+        )
+        require(
+            before == now,
+            f"{origin.name} chose its best checkpoints on other held-out episodes. Resume with those, or start a new "
+            "run from it with --pretrained-checkpoint.",
+        )
+    return split
+
+
+def _records_of_rows(sources: Sequence[SampleSource], origin: Origin) -> list[EpisodeRecord]:
+    """A resumed run's files of conversations must still begin with the rows that it was trained on."""
+    files = [source for source in sources if isinstance(source, FileRows)]
+    resumed = [record for record in origin.own_episodes if record.rows] if origin.resumed else []
+    for record in resumed if len(resumed) <= len(files) else ():
+        require(
+            any(record.fingerprints == rows.part(slice(record.rows)).record().fingerprints for rows in files),
+            f"This run was trained on {record.rows:,} rows of {record.dataset}, and its data no longer has those. "
+            "Restore them, or start a new run with --pretrained-checkpoint.",
+        )
+    return [rows.record() for rows in files]
 
 
 def _with_marks(part: Part, processor: EpisodeProcessor) -> Part:

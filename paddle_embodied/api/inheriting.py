@@ -6,9 +6,10 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from paddle_embodied.api.configs import family_class, given_model_settings, name_of
+from paddle_embodied.api.choices import given_model_settings
+from paddle_embodied.api.configs import family_class, name_of
 from paddle_embodied.api.origin import open_origin, require_complete
-from paddle_embodied.core.config import DataConfig, ModelConfig, ReaderConfig, RunConfig
+from paddle_embodied.core.config import DataConfig, ModelConfig, RunConfig
 from paddle_embodied.core.config_files import merge
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Family
@@ -18,7 +19,7 @@ from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import EPISODES
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import build
-from paddle_embodied.data.mixture import conversation_entries, episode_entries
+from paddle_embodied.data.mixture import conversation_entries, readings_of
 from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
 from paddle_embodied.robots.matching import Match, match, resumed
 from paddle_embodied.robots.statistics import Summaries, outside_range
@@ -104,7 +105,7 @@ def _with_settings_from_data(model: ModelConfig, data: DataConfig) -> ModelConfi
     kind = family_class(model.model_type)
     if EPISODES not in kind.sample_kinds:
         return model
-    readings: list[ReaderConfig] = [entry.inheriting(data) for entry in episode_entries(data)] or [data]
+    readings = readings_of(data)
     changes: list[Mapping[str, Any]] = []
     if conversation_entries(data):
         changes.append(kind.settings_for_text(model, subtasks=False))

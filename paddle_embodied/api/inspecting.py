@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from paddle_embodied.api.configs import family_class, load_config
+from paddle_embodied.api.choices import load_config
+from paddle_embodied.api.configs import family_class
 from paddle_embodied.core.config import ReaderConfig, RunConfig
 from paddle_embodied.core.config_files import parse_dotlist
 from paddle_embodied.core.errors import require

@@ -10,11 +10,13 @@ from paddle_embodied.api.origin import config_of
 from paddle_embodied.api.policies import make_runner, open_stored
 from paddle_embodied.core.errors import require, unknown
 from paddle_embodied.core.layouts import Origin
+from paddle_embodied.data.agreement import in_joint_order_of
 from paddle_embodied.data.dataset import Dataset
-from paddle_embodied.data.held_out import unseen_episodes
 from paddle_embodied.data.mixture import open_datasets
+from paddle_embodied.data.records import fingerprint_of, unseen_episodes
 from paddle_embodied.evaluation.open_loop import Comparison, evaluate_open_loop
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol
+from paddle_embodied.serving.observations import choose_robot
 
 DEFAULT_EPISODES = 5
 
@@ -37,6 +39,8 @@ def _choose(dataset: Dataset, is_own: bool, origin: Origin, asked: Sequence[int]
     """The episodes, and what kind they are. Those that the policy has not been trained on come first."""
     records, validated = [*origin.trained_on, *origin.own_episodes], config_of(origin).training.validation_episodes
     unseen = unseen_episodes(dataset, dataset.episode_ids, records)
+    if is_own and (noted := {item for record in origin.own_episodes for item in record.validation or ()}):
+        unseen = (id for id in unseen if fingerprint_of(dataset.episode(id)) in noted)
     held_out = list(itertools.islice(unseen, validated if is_own else DEFAULT_EPISODES))
     chosen = asked or dataset.config.validation_ids or held_out or dataset.episode_ids[:DEFAULT_EPISODES]
     if list(unseen_episodes(dataset, chosen, records)) != list(chosen):
@@ -81,6 +85,11 @@ def open_loop(
         own = protocol
         if len(policy.family.robots) > 1:
             own = dataclasses.replace(own, embodiment=own.embodiment or dataset.embodiment)
+        if (
+            not is_own and config_of(origin).data.match_datasets
+        ):  # whatever it calls its robot, its joints must be these
+            robot = choose_robot(policy.family.robots, own.embodiment or policy.embodiment)
+            dataset = in_joint_order_of(robot, dataset)
         if is_own and not own.cameras:  # as in training, a camera that this dataset lacks is absent
             own = dataclasses.replace(own, cameras={camera: camera for camera in dataset.cameras})
         chosen, kind = _choose(dataset, is_own, origin, episodes)

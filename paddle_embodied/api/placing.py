@@ -42,13 +42,15 @@ class Placement:
         """Around every call of the network or of an encoder."""
         return self.device.computing(self.dtype)
 
-    def serving(self) -> Callable[[], AbstractContextManager[Any]]:
-        """As `computing`, for one policy whose weights stay as they are."""
+    def serving(self, on_change: Callable[[], None]) -> Callable[[], AbstractContextManager[Any]]:
+        """As `computing`, for one policy. `on_change` is told when results that were kept no longer fit its weights."""
         cache = TimeCache()
 
         @contextlib.contextmanager
         def computing() -> Iterator[None]:
             with self.computing(), cache.in_use():
+                if cache.drop_if_stale():
+                    on_change()
                 yield
 
         return computing

@@ -24,7 +24,7 @@ from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import EPISODES
 from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
-from paddle_embodied.data.mixture import robots_of, split_parts
+from paddle_embodied.data.mixture import robots_of, scan_datasets
 from paddle_embodied.distributed.sharding.partition import BucketPlan, find_units, plan_buckets
 from paddle_embodied.ops import devices
 from paddle_embodied.training.preparing import recomputed_layers, sharding_stage, state_rules
@@ -53,7 +53,7 @@ def _model_and_batch(config: RunConfig, origin: Origin) -> tuple[Model, Batch | 
         costliest = max(range(len(data.train)), key=lambda index: data.train.cost(index, draw))
         return data.family, data.processor.collate([data.train.load(costliest, draw)], [draw])
     if has_data:
-        return _model_for(robots_of(split_parts(config.data, training)[0]), config, origin)
+        return _model_for(robots_of(scan_datasets(config.data, training)), config, origin)
     if origin.statistics:
         return _model_for(
             [robot for robot in origin.robots if robot.embodiment in origin.statistics][:1], config, origin

@@ -183,11 +183,11 @@ def make_runner(
     with explaining_memory(placement.device.name, lambda: serving_advice(placement.dtype)):
         policy = load_network(origin, model, encoders)
     placement.check_fused_operations()
-    request = origin.request
-    runner = PolicyRunner(policy, model, pipeline, seed, request.robot.embodiment, placement.serving(), request.model)
+    request, replayed = origin.request, ReplayedSampling(policy.predict)
     if cuda_graphs:
-        policy.predict = ReplayedSampling(policy.predict)
-    return runner
+        policy.predict = replayed
+    computing = placement.serving(on_change=replayed.forget)
+    return PolicyRunner(policy, model, pipeline, seed, request.robot.embodiment, computing, request.model, origin.name)
 
 
 def load_policy(

@@ -17,6 +17,7 @@ class Outcome:
     folder: Path
     step: int
     stopped_by: int  # the signal that ended the run early, or 0
+    skipped: int = 0  # steps that made no update
 
 
 @contextlib.contextmanager
@@ -52,4 +53,4 @@ def train(config: RunConfig, tokenizer: Any = None) -> Outcome:
         with claimed(folder, config.training.resume, ranks):
             run = assemble(config, folder, tokenizer)
             stopped_by = run.train()
-    return Outcome(folder, run.trainer.step, stopped_by)
+    return Outcome(folder, run.trainer.step, stopped_by, run.trainer.skipped)

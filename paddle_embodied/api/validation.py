@@ -83,6 +83,7 @@ class ActionErrors:
 
 
 EXAMPLES = 2
+_PLAYED_FPS = 10.0  # of a preview, where the data's rate is not known
 
 
 def preview_hooks(policy: Any, maker: BatchMaker, config: TrainingConfig, folder: Path) -> list[Previews]:
@@ -109,7 +110,9 @@ def _examples(maker: BatchMaker) -> list[Example]:
         sample = Encode(maker.features).apply(sample, None)
         steps = sample.extras["window"].frames
         fps = (
-            maker.pipeline.family.robots[sample.embodiment].fps * max(1, len(steps) - 1) / max(1, steps[-1] - steps[0])
+            (maker.pipeline.family.robots[sample.embodiment].fps or _PLAYED_FPS)
+            * max(1, len(steps) - 1)
+            / max(1, steps[-1] - steps[0])
         )
         examples.append(Example(maker.processor.collate([sample], [draw]), sample, clips, fps))
     return examples

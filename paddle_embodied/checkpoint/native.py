@@ -19,6 +19,7 @@ from paddle_embodied.core.settings import build
 from paddle_embodied.robots.statistics import summaries_from_json, summaries_to_json
 
 FORMAT_VERSION = 3
+RUN_FILE = "run.json"  # in a run's folder: the settings of its latest start
 FILE, STATISTICS_FILE, EPISODES_FILE = "run_config.json", "statistics.json", "trained_episodes.json"
 
 
@@ -31,7 +32,7 @@ class NativeLayout(Layout):
         self.find_family, self.averaged = find_family, averaged
 
     def recognises(self, folder: Folder) -> bool:
-        return folder.has(FILE) or folder.has("run.json") or bool(folder.glob(f"checkpoints/step_*/{reading.MANIFEST}"))
+        return folder.has(FILE) or folder.has(RUN_FILE) or bool(folder.glob(f"checkpoints/step_*/{reading.MANIFEST}"))
 
     def read(self, folder: Folder, request: Request) -> Origin:
         require(not request.robot.statistics, f"{folder} has its statistics. Leave robot.statistics out.")

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,12 @@ class Retention:
         link = self.run / f".{BEST}"
         link.unlink(missing_ok=True)
         link.symlink_to(folder.relative_to(self.run), target_is_directory=True)
-        link.replace(self.run / BEST)
+        if (best := self.run / BEST).is_dir() and not best.is_symlink():  # a copy of the run has followed the link
+            if any(_manifest(best) == _manifest(own) for own in list_checkpoints(self.run)):
+                _remove(best)
+            else:
+                best.rename(best.with_name(f"{BEST}_{time.time_ns()}"))
+        link.replace(best)
 
     def _remove_unused_frozen_weights(self) -> None:
         stored = list(self.run.glob(f"checkpoints/{FROZEN}*"))

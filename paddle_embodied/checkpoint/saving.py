@@ -1,6 +1,7 @@
 """Writes a checkpoint: each rank its own shards, into a hidden folder that gets its name once all is on the disk."""
 
 import concurrent.futures
+import math
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from paddle_embodied.checkpoint.meeting import Meeting
 from paddle_embodied.checkpoint.reading import (
     FORMAT_VERSION,
     FROZEN,
@@ -20,13 +22,14 @@ from paddle_embodied.checkpoint.reading import (
     manifest_checksum,
 )
 from paddle_embodied.checkpoint.retention import Retention
-from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.errors import RankError, UserError, require
 from paddle_embodied.core.files import sync, write_json
 from paddle_embodied.distributed.sharding.optimizer import ShardedOptimizer
 from paddle_embodied.ops import devices
 
 FILE_BYTES = 1 << 26  # a file is closed once it passes this, which bounds what writing it copies
 
+_RESCUE_SECONDS = 1800.0  # for a rank to write its shards after an error
 _NEW_FROZEN = "frozen"  # inside the hidden folder
 
 Pieces = Iterator[tuple[str, np.ndarray]]
@@ -70,6 +73,10 @@ class Saver:
         self.retention, self.frozen, self.frozen_files = retention, set(frozen), dict(frozen_files or {})
         self.world = optimizer.world
         self.partial = run / "checkpoints" / ".partial"
+        self._gather: Callable[[str, Any], list[Any]] = self.world.all_gather_object
+        self._tidy = retention.tidy
+        token = self._gather("opening the checkpoints", uuid.uuid4().hex[:8])[0]
+        self._meeting = Meeting(self.partial.with_name(f".meeting-{token}"), self.world.rank, self.world.size)
         self._unfinished: _Unfinished | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "saver", initializer=devices.current().activate)
 
@@ -101,8 +108,46 @@ class Saver:
         folder = self._on_rank_zero(step, commit)
         self.frozen_files = {f"../{folder}/{name}": total for own in written for name, total in own.items()}
 
-    def has_saved(self, step: int) -> bool:
-        return (self.partial.with_name(f"step_{step}") / MANIFEST).exists()
+    def rescue(self, error: Exception, step: int | None, state: Mapping[str, Any], patience: float) -> bool:
+        """After an error on any rank, saves the step if all ranks are at it and their shards are finite.
+
+        `step` is None in the middle of an update. Other ranks get `patience` seconds to finish their pass and join.
+        No checkpoint is removed for this one, which may hold the cause of the error.
+        """
+        meeting = self._meeting
+        if isinstance(error, RankError) and not meeting.is_called:  # a rank is lost, and its shards with it
+            return False
+        try:
+            meeting.call()
+            self.world.announce_failure(error)
+            self._gather, self._tidy, meeting.patience = meeting.all_gather_object, lambda: None, patience
+            concurrent.futures.wait([self._unfinished.writing] if self._unfinished else [])
+            is_saved = (self.partial.with_name(f"step_{step}") / MANIFEST).exists()
+            self._unfinished, steps = None, self._gather("saving after an error", None if is_saved else step)
+            if not step or steps != [step] * len(steps):
+                return False
+            meeting.patience = _RESCUE_SECONDS
+            pieces = self._pieces(self.optimizer.shapes.keys() - self.frozen)
+            if not all(self._gather("checking the weights", all(np.isfinite(part).all() for _, part in pieces))):
+                return False
+            self.save(step, state)
+        except (UserError, OSError):  # the first error is the one to show
+            return False
+        finally:
+            meeting.leave()
+        return True
+
+    def require_room(self) -> None:
+        """For one checkpoint. The optimizer's state takes several times the room of the weights."""
+        sizes = {name: 4 * math.prod(shape) for name, shape in self.optimizer.shapes.items()}
+        needed = sum(size for name, size in sizes.items() if not (self.frozen_files and name in self.frozen))
+        needed += (len(self.slots) - 1) * sum(sizes[name] for name in self.optimizer.trained_names)
+        total, _, free = self._on_rank_zero(0, lambda: tuple(shutil.disk_usage(self.run)))
+        require(
+            free >= needed or not total,  # some network file systems give no figures
+            f"A checkpoint takes {needed / 1e9:.3g} GB, and {self.run} has {free / 1e9:.3g} GB free. Make room, or "
+            "choose another --output-dir.",
+        )
 
     def poll(self) -> None:
         """Between steps: completes a background save if every rank has written its part."""
@@ -122,7 +167,7 @@ class Saver:
             outcome = [work(), None]
         except (OSError, safetensors.SafetensorError) as error:
             outcome = [None, f"rank {self.world.rank}: {error}"]
-        outcomes = self.world.all_gather_object("saving a checkpoint", outcome)
+        outcomes = self._gather("saving a checkpoint", outcome)
         if failure := next((reason for _, reason in outcomes if reason), None):
             shutil.rmtree(self.partial, ignore_errors=True)
             raise UserError(
@@ -164,4 +209,4 @@ class Saver:
         sync(self.partial)
         self.partial.rename(self.partial.with_name(f"step_{step}"))
         sync(self.partial.parent)
-        self.retention.tidy()
+        self._tidy()

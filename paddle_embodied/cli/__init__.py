@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -58,6 +59,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if not error.strerror:
                 raise
             console.report_failure(error, f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
+            return 1
+        except ModuleNotFoundError as error:
+            if importlib.util.find_spec("paddle"):
+                raise
+            mend = "Install it again without PADDLE_EMBODIED_INSTALL, or run this command where the policy is."
+            console.report_failure(error, f"Error: This needs {error.name}, which a client's install lacks. {mend}")
             return 1
         except KeyboardInterrupt:
             return 130

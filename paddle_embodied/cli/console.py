@@ -62,4 +62,6 @@ def import_paddle() -> None:
         import paddle.distributed
 
         if paddle.distributed.get_world_size() > 1:
-            paddle.distributed.init_parallel_env()
+            from paddle_embodied.distributed.comm.collectives import start_backend
+
+            start_backend()

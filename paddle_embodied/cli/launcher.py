@@ -43,6 +43,10 @@ def main() -> int:
             (Path(folder) / "error-0-launcher").write_text(f"Error: {error}")
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    if "--host" in arguments and "--master" in arguments:
+        from paddle_embodied.ops import internals
+
+        internals.bind_launcher_to(arguments[arguments.index("--master") + 1].rpartition(":")[0])
     sys.argv[1:] = ["--nproc_per_node", ranks, *arguments]
     launch()
     return 0

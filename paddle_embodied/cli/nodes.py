@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 from paddle_embodied.core.errors import UserError, require
-from paddle_embodied.core.processes import own_addresses
+from paddle_embodied.core.exposure import own_addresses
 
 _ROUTES = Path("/proc/net/route")
 

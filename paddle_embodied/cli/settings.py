@@ -2,15 +2,11 @@
 
 import argparse
 import dataclasses
-import logging
-import os
 import typing
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from paddle_embodied.cli import foreign_flags
-from paddle_embodied.cli.console import SUPERVISOR
 from paddle_embodied.core.config import RunConfig, TrainingConfig
 from paddle_embodied.core.errors import require
 
@@ -55,7 +51,7 @@ def given_device_flags(arguments: argparse.Namespace) -> list[str]:
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s (--model-name NAME | -c FILE) [flags] [section.key=value ...]"
+    parser.usage = "%(prog)s [--model-name NAME | -c FILE] [flags] [section.key=value ...]"
     parser.add_argument("dotlist", nargs="*", metavar="section.key=value", help="Sets any key of the YAML.")
     parser.add_argument("--model-name", metavar="NAME", help="A shipped config, such as pi05 or pi05_tiny.")
     parser.add_argument("-c", "--config-file", type=Path, metavar="FILE", help="A YAML file.")
@@ -75,7 +71,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(arguments: argparse.Namespace) -> RunConfig:
-    from paddle_embodied.api.configs import load_config
+    from paddle_embodied.api.choices import load_config
 
     require(
         not (arguments.model_name and arguments.config_file),
@@ -85,34 +81,5 @@ def read_config(arguments: argparse.Namespace) -> RunConfig:
     given = vars(arguments)
     flags = {field.name: given[field.name] for field in dataclasses.fields(TrainingConfig) if field.name in given}
     tokenizer = [f"model.tokenizer={arguments.tokenizer_path}"] if arguments.tokenizer_path else []
-    source = arguments.config_file or arguments.model_name or _model_of(flags.get("pretrained_checkpoint"))
-    config = load_config(source, *tokenizer, *arguments.dotlist, **foreign_flags.translated(arguments, flags))
-    if SUPERVISOR not in os.environ and os.environ.get("PADDLE_TRAINER_ID", "0") == "0":  # so it is said once
-        _warn_of_idle_flags(flags, config)
-    return config
-
-
-def _model_of(pretrained: str | None) -> str:
-    from paddle_embodied.api.origin import model_type_of
-
-    name = model_type_of(pretrained) if pretrained else None
-    require(name, "Choose a model with --model-name pi05_tiny, or -c FILE.")
-    return str(name)
-
-
-def _warn_of_idle_flags(given: Iterable[str], config: RunConfig) -> None:
-    training = config.training
-    validates = training.validation_episodes or getattr(config.data, "validation_path", None)
-    needs = {  # the start of a flag's name: what it needs, and whether that is set
-        "lora_": ("--use-lora", training.use_lora),
-        "profile_": ("--profile", training.profile),
-        "eval_": ("--validation-episodes", validates),
-        "num_samples": ("--dataset-format dummy", training.dataset_format.startswith("dummy")),
-        "manual_gc_interval": ("--manual-gc", training.manual_gc),
-        "wandb_project": ("--wandb-mode", training.wandb_mode != "disabled"),
-        "lambda_": ("--lr-decay-style lambda_linear", training.lr_decay_style == "lambda_linear"),
-    }
-    for start, (needed, is_set) in needs.items():
-        idle = [f"--{name.replace('_', '-')}" for name in given if name.startswith(start) and not is_set]
-        if idle:
-            logging.getLogger(__name__).warning(f"Without {needed} there is no use for {', '.join(idle)}.")
+    source = arguments.config_file or arguments.model_name
+    return load_config(source, *tokenizer, *arguments.dotlist, **foreign_flags.translated(arguments, flags))

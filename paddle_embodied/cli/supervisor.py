@@ -23,7 +23,7 @@ from pathlib import Path
 from paddle_embodied.cli import console
 from paddle_embodied.cli.console import SUPERVISOR, cores
 from paddle_embodied.core.errors import LostRankError, UserError, require
-from paddle_embodied.core.processes import choose_network_interface, die_with_parent
+from paddle_embodied.core.processes import die_with_parent
 
 MAX_RANKS_A_CORE = 8
 _RESTARTS = "PADDLE_EMBODIED_RESTARTS"  # in the ranks' environment: how often they have been started again
@@ -49,7 +49,6 @@ def run_rank(work: Callable[[], tuple[str, int]]) -> int:
     """Runs this process's part of a command, which returns its last line and the signal that stopped it, or 0."""
     if is_rank():
         die_with_parent()
-        choose_network_interface()
         _tell_supervisor(_STARTED)
     console.import_paddle()
     try:

@@ -190,7 +190,7 @@ class TrainingConfig:
     lr_delay: dict[str, int] = setting({}, "Layer paths whose rate is 0 for their first steps, as a.b=1000.")
     lr_decay_style: Schedule = setting("cosine_with_min_lr", "The schedule.")
     min_lr: float = setting(1e-6, "Floor of the `*_with_min_lr` schedules.", least=0)
-    lr_warmup_iters: int = setting(2000, "Warm-up steps.", least=0)
+    lr_warmup_iters: int = setting(2000, "Warm-up steps. Unset, they shrink with a shorter run.", least=0)
     lr_decay_iters: int | None = setting(None, "Length of the schedule. Unset: --train-iters.", least=1)
     lambda_f_max: float = setting(0.4, "`lambda_linear`: peak multiplier.", least=0)
     lambda_f_min: float = setting(0.0, "`lambda_linear`: final multiplier.", least=0)
@@ -230,7 +230,7 @@ class TrainingConfig:
     statistics: Literal["checkpoint", "data"] | None = setting(
         None, "For a robot that the checkpoint knows. Unset: `checkpoint`, unless the family's authors recompute them."
     )
-    resume: bool = setting(False, "Continue from the newest complete checkpoint in --output-dir.")
+    resume: bool = setting(False, "Continue the run in --output-dir. What is not given comes from it.")
     save_interval: int = setting(10_000, "Steps between checkpoints. 0 saves nothing, not even at the end.", least=0)
     keep_last: int = setting(0, "Checkpoints to keep. 0 keeps all.", least=0)
     async_save: bool = setting(False, "Write checkpoints in the background.")
@@ -299,11 +299,12 @@ class TrainingConfig:
 
 @dataclass(frozen=True)
 class Choices:
-    """Which model settings the user gave to `load_config`. A checkpoint may supply the others."""
+    """Where the settings that `load_config` returned came from."""
 
-    model: Mapping[str, Any]  # nested
-    loaded: ModelConfig  # the result, against which later changes in Python are found
-    shipped_augmentation: Augmentation | None = None  # `data.augmentation`, if the user left it to a shipped config
+    own: Mapping[str, Any]  # the user's, by section, as they were written
+    recipe: Mapping[str, Any]  # the model settings of a shipped recipe
+    loaded: Mapping[str, Any]  # the result, against which later changes in Python are found
+    usual_iters: int  # the length of run for which the schedule was written, where it is not the user's
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ OmegaConf is not used, because it refuses files that work here: text with a lite
 import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def shipped_configs() -> dict[str, Path]:
     """The YAML files that come with the package, by name."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path.resolve() for path in sorted(folder.glob("*.yaml"))}
 
 
 def named_config(name: str) -> Path:
@@ -103,11 +103,11 @@ def parse_yaml(text: str, where: str) -> Any:
         raise UserError(f"{where} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
-def read_config_file(path: Path, children: tuple[Path, ...] = (), leave_out: Collection[Path] = ()) -> dict[str, Any]:
+def read_config_file(
+    path: Path, children: tuple[Path, ...] = (), is_wanted: Callable[[Path], bool] = lambda file: True
+) -> dict[str, Any]:
     """The file's sections over those of its `base:`, and `imports:` with file paths made absolute."""
     path = path.expanduser().resolve()
-    if path in map(Path.resolve, leave_out):
-        return {"imports": []}
     require(path not in children, f"{path} inherits from itself through `base:`.")
     values = parse_yaml(read_text(path), str(path))
     require(isinstance(values, dict), f"{path} must hold the sections {', '.join(SECTIONS)}.")
@@ -123,7 +123,9 @@ def read_config_file(path: Path, children: tuple[Path, ...] = (), leave_out: Col
     if "base" in values:
         base = str(values.pop("base"))
         parent = path.parent / base if base.endswith((".yaml", ".yml")) else named_config(base)
-        inherited = read_config_file(parent, (*children, path), leave_out)
+        inherited = read_config_file(parent, (*children, path), is_wanted)
+    if not is_wanted(path):
+        return inherited
     return merge(inherited, {**values, "imports": inherited["imports"] + imports})
 
 

@@ -15,6 +15,8 @@ class EpisodeRecord:
     excluded: tuple[int, ...] = ()
     held_out: int = 0  # how many of the others were kept for validation, by `validation_order`
     fingerprints: tuple[str, ...] = ()  # of the episodes' actions, which recognise them in a copy of the dataset
+    validation: tuple[str, ...] | None = None  # the fingerprints of those that it held out. None if they were not noted
+    rows: int = 0  # of a file of conversations, which has one fingerprint for them all
 
     def trained(self, all_episodes: Sequence[int]) -> set[int]:
         """The ids that were trained on, given all that the dataset has."""

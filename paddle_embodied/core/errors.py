@@ -8,10 +8,6 @@ class UserError(Exception):
     """Names the cause and the mend. The command line prints it without a traceback."""
 
 
-class LoadingStalled(UserError):  # noqa: N818
-    """A step's batches did not come. The step has not begun, so the state before it can still be saved."""
-
-
 class ServerUnreachable(UserError):
     """The connection failed, or the server did not answer in time."""
 

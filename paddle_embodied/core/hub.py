@@ -8,7 +8,8 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,6 +23,14 @@ logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?P<path>(?:/[^/@]+)*)/?(?:@(?P<revision>\S+))?")
 _ANNOUNCED_BYTES = 10**8  # smaller downloads pass without a word
+
+
+LISTING_SECONDS = 10.0
+RETRY_PAUSES = (1.0, 3.0)  # seconds before each further try, while the hub is busy
+
+
+class HubBusy(UserError):  # noqa: N818
+    """The hub may well have what was asked for."""
 
 
 @dataclass(frozen=True)
@@ -146,16 +155,18 @@ class HubFolder(Folder):
         import huggingface_hub as hub
 
         repo, revision = self.name.repo, self.name.revision
+        options: dict[str, Any] = {"repo_type": self.repo_type, "files_metadata": True, "timeout": LISTING_SECONDS}
         try:
-            info: Any = hub.HfApi().repo_info(repo, revision=revision, repo_type=self.repo_type, files_metadata=True)
-        except hub.errors.HfHubHTTPError:
-            raise
+            info: Any = _patiently(lambda: hub.HfApi().repo_info(repo, revision=revision, **options))
         except Exception as error:  # offline mode, or no connection: the library has no common class for these
+            if _status(error) and not _is_busy(error):
+                raise
             try:
                 snapshot = self._download([], revision, local_files_only=True)
             except hub.errors.LocalEntryNotFoundError:
                 raise error from None
-            logger.warning(f"The hub is out of reach ({type(error).__name__}), so {repo} is read from its cache.")
+            cause = _status(error) or type(error).__name__
+            logger.warning(f"The hub is out of reach ({cause}), so {repo} is read from its cache.")
             return snapshot.name, dict.fromkeys(LocalFolder(snapshot).files, 0)
         return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
@@ -174,6 +185,11 @@ class HubFolder(Folder):
         except Exception as error:  # the hub library raises many kinds, from several HTTP stacks
             if isinstance(error, OSError) and error.filename:  # a full disk, say
                 raise
+            if _is_busy(error):
+                raise HubBusy(
+                    f"The Hugging Face hub is busy ({_status(error) or 'no answer'}), and the cache lacks what is "
+                    f"needed of {self.name}. Try again later."
+                ) from None
             raise UserError(
                 f"The {self.what} '{self.name}' does not exist here, and the Hugging Face hub did not serve it "
                 f"({type(error).__name__}). Check the path, or the name and your login."
@@ -222,7 +238,7 @@ class HubFolder(Folder):
             logger.info(f"Downloading {size / 1e9:.1f} GB of {self}.")
         if absent:
             with self._explained():
-                self._download(absent, self._commit)
+                _patiently(lambda: self._download(absent, self._commit))
         if absent and self.name.revision != self._commit:  # so that the name is found offline too
             reference = _repo_cache(self.name, self.repo_type) / "refs" / (self.name.revision or "main")
             reference.parent.mkdir(parents=True, exist_ok=True)
@@ -241,10 +257,36 @@ class HubFolder(Folder):
         return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}
 
 
+def _status(error: BaseException | None) -> int:
+    """Of the answer that caused the error, or 0 if none came."""
+    if error is None:
+        return 0
+    return getattr(getattr(error, "response", None), "status_code", 0) or _status(error.__cause__)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return _status(error) == 429 or _status(error) >= 500 or "Timeout" in type(error).__name__
+
+
+def _patiently(request: Callable[[], Any]) -> Any:
+    for pause in RETRY_PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            if not _is_busy(error):
+                raise
+        time.sleep(pause)
+    return request()
+
+
 def _repo_cache(name: HubName, repo_type: str) -> Path:
     from huggingface_hub import constants, file_download
 
     return Path(constants.HF_HUB_CACHE) / file_download.repo_folder_name(repo_id=name.repo, repo_type=repo_type)
+
+
+def is_cached(name: HubName, repo_type: str) -> bool:
+    return (_repo_cache(name, repo_type) / "refs" / (name.revision or "main")).exists()
 
 
 def _quiet_bars() -> contextlib.AbstractContextManager:

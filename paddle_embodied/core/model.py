@@ -41,7 +41,9 @@ class Offers:
 
     chunking: Chunking | None = None  # `predict` takes `steering=`, which these settings make
     guidance: bool = False  # `predict` takes `guidance=`
-    imagination: bool = False  # `imagine(batch, sample)` gives the video that it expects
+    # `imagine(batch, sample)` samples video from the start of one training sample, for previews. It gives normalised
+    # latents [frames, rows, columns, channels] for the first of the clips that the sample sent to the "vae" encoder.
+    imagination: bool = False
     samples_on_device: bool = False  # `predict` never reads a tensor on the host, so a graph can record it
 
     @staticmethod

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from typing_extensions import Self
 
+from paddle_embodied.core.errors import require
 from paddle_embodied.robots.conventions import Conventions
 
 UNNAMED = "robot"  # the embodiment of a policy whose folder gives its robot no name
@@ -63,7 +64,7 @@ class Robot:
     cameras: dict[str, tuple[int, int]]  # name -> height, width; in the model's order
     state_dim: int
     action_dim: int
-    fps: float
+    fps: float | None  # None if nothing has said
     state_groups: dict[str, tuple[int, int]] = field(default_factory=dict)  # joint group -> start, end
     action_groups: dict[str, tuple[int, int]] = field(default_factory=dict)
     conventions: Conventions = Conventions()
@@ -80,6 +81,11 @@ class Robot:
     def width(self, kind: str) -> int:
         """Of the "state" or the "action"."""
         return self.state_dim if kind == "state" else self.action_dim
+
+    def known_fps(self) -> float:
+        """For a model that is told the rate."""
+        require(self.fps, f"This model needs the frame rate of '{self.embodiment}', which is not stated. Set data.fps.")
+        return float(self.fps or 0)
 
     def groups(self, kind: str) -> dict[str, tuple[int, int]]:
         return self.state_groups if kind == "state" else self.action_groups

@@ -33,18 +33,16 @@ def align_joints(datasets: Sequence[Dataset]) -> list[Dataset]:
                     _check_units(earlier, dataset, kind)
                     dataset = _in_order_of(earlier, dataset, kind)
         described = [(dataset.dimensions(kind), _units(dataset, kind)) for kind in ("state", "action")]
-        references.setdefault((dataset.embodiment, _knows_rate(dataset), *described), dataset)
+        references.setdefault((dataset.embodiment, dataset.fps is None, *described), dataset)
         done.append(dataset)
     return done
 
 
-def _knows_rate(dataset: Dataset) -> bool:
-    return bool(dataset.config.fps or dataset.reader.fps)
-
-
 def _check_rates(earlier: Dataset, dataset: Dataset) -> None:
+    if earlier.fps is None or dataset.fps is None:
+        return
     require(
-        not (_knows_rate(earlier) and _knows_rate(dataset)) or same_rate(earlier.fps, dataset.fps),
+        same_rate(earlier.fps, dataset.fps),
         f"'{dataset.embodiment}' has {earlier.fps:g} frames a second in {earlier.path} and {dataset.fps:g} in "
         f"{dataset.path}, so one step would mean two lengths of time. Give the faster one a `frame_stride`, or set "
         f"data.match_datasets=false to mix them as they are. {_OTHER_ROBOT}",

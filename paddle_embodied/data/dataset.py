@@ -15,7 +15,6 @@ from paddle_embodied.core.sample import Robot
 from paddle_embodied.data.dimensions import Dimensions, find_dimensions
 from paddle_embodied.data.reader import Reader
 
-DEFAULT_FPS = 30.0
 _STATE_LIKE = re.compile(
     r"^obs|state|proprio|qpos|qvel|effort|joint|gripper|eef|(?<![a-z])(ee|pos|pose|position)(?![a-z])"
 )
@@ -77,7 +76,8 @@ class Dataset:
         self.reader, self.config, self.hub_name = reader, config, hub_name
         self.path: Path = reader.path
         self.name = hub_name or self.path.name
-        self.fps = (config.fps or reader.fps or DEFAULT_FPS) / config.frame_stride
+        rate = config.fps or reader.fps
+        self.fps = rate and rate / config.frame_stride
         self.embodiment = config.embodiment or reader.robot_type or "robot"
         self.episode_ids = self._choose_episodes()
         self.lengths = {episode: -(-reader.lengths[episode] // config.frame_stride) for episode in self.episode_ids}

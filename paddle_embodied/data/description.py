@@ -59,11 +59,15 @@ def _inputs(scan: DatasetScan, as_modelled: Robot) -> str:
     sizes = {name: robot.cameras[name] for name in as_modelled.cameras if name in robot.cameras}
     cameras = (f"{name} {width}x{height}" for name, (height, width) in sizes.items())
     return (
-        f"'{robot.embodiment}' at {robot.fps:g} frames a second\n"
+        f"'{robot.embodiment}' at {described_rate(robot.fps)}\n"
         f"  cameras  {brief(cameras, 20)}\n"
         f"  state    {_columns(dataset.state_keys, robot.state_dim)}\n"
         f"  action   {_columns(dataset.action_keys, robot.action_dim)}"
     )
+
+
+def described_rate(fps: float | None) -> str:
+    return f"{fps:g} frames a second" if fps else "an unknown rate (data.fps states it)"
 
 
 def _columns(keys: Sequence[str], width: int) -> str:

@@ -15,16 +15,13 @@ def find_dataset(name: str | os.PathLike[str]) -> tuple[hub.Folder, str]:
     """As `hub.open_folder`. A LeRobot dataset with no revision given is taken at LeRobot's tag, if it has it."""
     parsed = hub.HubName.parse(str(name)) if hub.is_hub_name(name) else None
     if parsed and parsed.revision is None:
-        from huggingface_hub import errors
-
         try:
             tagged = hub.HubFolder(dataclasses.replace(parsed, revision=LEROBOT_TAG), "dataset", "dataset")
-        except UserError as error:
-            status = (
-                error.__context__.response.status_code if isinstance(error.__context__, errors.HfHubHTTPError) else 0
-            )
-            # A busy hub must not send one run to the tag and the next to `main`.
-            require(status != 429 and status < 500, f"The hub answered {status} for {name}. Try again later.")
+        except hub.HubBusy:
+            if not hub.is_cached(parsed, "dataset"):  # then `main` is what earlier runs have read
+                raise
+        except UserError:
+            pass
         else:
             if tagged.has("meta/info.json"):
                 return tagged, ""

@@ -55,7 +55,6 @@ def inspect_dataset(scan: DatasetScan) -> dict[str, Any]:
         "path": str(dataset.path),
         "embodiment": dataset.embodiment,
         "fps": dataset.fps,
-        "is_fps_assumed": not (dataset.config.fps or dataset.reader.fps),
         "measured_fps": scan.measured_fps and scan.measured_fps / dataset.config.frame_stride,
         "episodes": len(dataset.episode_ids),
         "frames": sum(dataset.lengths.values()),

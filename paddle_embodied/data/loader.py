@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import cv2
 
 from paddle_embodied.core.encoders import Encode, Features
-from paddle_embodied.core.errors import LoadingStalled, UserError, brief
+from paddle_embodied.core.errors import UserError, brief
 from paddle_embodied.core.processes import die_with_parent
 from paddle_embodied.core.processors import Batch, Processor
 from paddle_embodied.core.sample import Draw, Sample, SampleSource
@@ -69,9 +69,12 @@ class BatchSplitter:
     ranks: int
     micro_batches: int
     mode: str
+    is_coupled: bool = False  # by a batch norm: then a micro-batch has the same samples on any number of ranks
 
     def __call__(self, step: int, indices: Sequence[int]) -> list[Order]:
         drawn = [(index, Draw(self.seed, step, place, len(indices))) for place, index in enumerate(indices)]
+        if self.is_coupled:
+            return [drawn[first :: self.micro_batches][self.rank :: self.ranks] for first in range(self.micro_batches)]
         is_weighed = self.mode == "balanced" and self.ranks * self.micro_batches > 1
         costs = [self.source.cost(*item) if is_weighed else 1.0 for item in drawn]
         own = split_batch(costs, self.ranks, self.mode)[self.rank]
@@ -143,7 +146,7 @@ class _Waiter:
                 samples = brief((self.timeout.describe(index) for future in late for index, _ in orders[future]), 4)
                 message = f"A loading worker has not answered for {waited:.0f} s. It was asked for {samples}."
                 if gives_up:
-                    raise LoadingStalled(f"{message} Check that those files can be read, then continue with --resume.")
+                    raise UserError(f"{message} Check that those files can be read, then continue with --resume.")
                 logging.getLogger(__name__).warning(message)
                 reported = True
         if not self.is_first:  # the first wait includes the workers' start

@@ -1,17 +1,15 @@
-"""From a run's settings to its datasets, split into training and held-out episodes."""
+"""From a run's settings to its datasets."""
 
 import dataclasses
 from collections.abc import Sequence
 
-from paddle_embodied.core.config import DataConfig, MixedDataset, TrainingConfig
-from paddle_embodied.core.episode_records import EpisodeRecord
+from paddle_embodied.core.config import DataConfig, MixedDataset, ReaderConfig, TrainingConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.processors import CONVERSATIONS
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.data import agreement
 from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.dummy import DummyReader
-from paddle_embodied.data.held_out import held_out_episodes
 from paddle_embodied.data.opening import format_name, open_dataset
 from paddle_embodied.data.scan import DatasetScan
 from paddle_embodied.data.windows import Part
@@ -23,6 +21,11 @@ def conversation_entries(data: DataConfig) -> list[MixedDataset]:
 
 def episode_entries(data: DataConfig) -> list[MixedDataset]:
     return [entry for entry in data.mixture if format_name(entry.format) != CONVERSATIONS]
+
+
+def readings_of(data: DataConfig) -> list[ReaderConfig]:
+    """How each robot dataset is read."""
+    return [entry.inheriting(data) for entry in episode_entries(data)] or [data]
 
 
 def open_datasets(
@@ -60,23 +63,17 @@ def open_datasets(
     return list(zip(datasets, [entry.weight for entry in entries] or [None], strict=True))
 
 
-def split_parts(
-    data: DataConfig,
-    training: TrainingConfig,
-    trained_before: Sequence[EpisodeRecord] = (),
-    known: Sequence[Robot] = (),
-    is_same_run: bool = False,
-) -> tuple[list[Part], list[Part]]:
-    """Training and validation parts."""
-    train, held_out = [], []
+def scan_datasets(
+    data: DataConfig, training: TrainingConfig, known: Sequence[Robot] = (), is_same_run: bool = False
+) -> list[Part]:
+    """Each with all its episodes, which have been checked."""
+    parts = []
     for dataset, weight in open_datasets(data, training, known, is_same_run):
         dataset.require_actions()
         scan = DatasetScan(dataset)
         scan.require_no_problems()
-        held = held_out_episodes(dataset, training.validation_episodes, trained_before)
-        train.append(Part(scan, sorted(set(dataset.episode_ids) - set(held)), weight))
-        held_out += [Part(scan, held)] if held else []
-    return train, held_out
+        parts.append(Part(scan, scan.episode_ids, weight))
+    return parts
 
 
 def robots_of(parts: Sequence[Part]) -> list[Robot]:
@@ -92,5 +89,7 @@ def robots_of(parts: Sequence[Part]) -> list[Robot]:
             "Give each its own `embodiment` in data.mixture.",
         )
         added = {name: size for name, size in robot.cameras.items() if name not in first.cameras}
-        robots[robot.embodiment] = dataclasses.replace(first, cameras={**first.cameras, **added})
+        robots[robot.embodiment] = dataclasses.replace(
+            first, cameras={**first.cameras, **added}, fps=first.fps or robot.fps
+        )
     return list(robots.values())

@@ -21,7 +21,7 @@ from paddle_embodied.core.ranges import offsets
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import build
 from paddle_embodied.data.alignment import same_rate
-from paddle_embodied.data.dataset import DEFAULT_FPS, Dataset, Episode
+from paddle_embodied.data.dataset import Dataset, Episode
 from paddle_embodied.data.reader import EXAMPLE
 
 FORMAT_VERSION = 2
@@ -94,12 +94,11 @@ class DatasetScan:
 
     def _rate_warnings(self) -> list[str]:
         declared, measured = self.dataset.reader.fps, self.measured_fps
-        if self.dataset.config.fps or not measured or same_rate(measured, declared or DEFAULT_FPS):
+        if self.dataset.config.fps or not measured or (declared and same_rate(measured, declared)):
             return []
-        other = f"the metadata says {declared:g}" if declared else f"{DEFAULT_FPS:g} is assumed"
-        return [
-            f"The recording has {measured:.4g} frames a second, and {other}. data.fps={measured:.4g} corrects that."
-        ]
+        other = f"the metadata says {declared:g}" if declared else "the files state no rate"
+        whole = max(1, round(measured))  # LeRobot records and plays only at whole rates
+        return [f"The recording has {measured:.4g} frames a second, and {other}. data.fps={whole} corrects that."]
 
     def problem_lines(self) -> list[str]:
         return [f"{message} (episodes {brief(episodes)})" for message, episodes in self.problems.items()]

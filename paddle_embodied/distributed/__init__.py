@@ -3,11 +3,13 @@
 Import it in place of `paddle.distributed`. Names that are not defined here are Paddle's.
 """
 
+import functools
 import importlib
 from typing import Any
 
 import paddle.distributed
 
+from paddle_embodied.core import exposure
 from paddle_embodied.ops import internals
 
 # Resolved on first use, so that the trainer loads nothing of `scripts`.
@@ -34,5 +36,10 @@ def __getattr__(name: str) -> Any:
     )
 
 
+if exposure.is_launched():
+    # Also now, since a script may have started the ranks before it imported this.
+    _confine_store = functools.partial(exposure.confine_listener, *exposure.master_address())
+    _confine_store()
+    internals.after_opening_store(_confine_store)
 # Paddle's own `enable_auto_dp()` would sum the ranks' gradients.
 internals.redirect_paddle_auto_dp(lambda: importlib.import_module(f"{__name__}.scripts.spellings").ensure_enabled())

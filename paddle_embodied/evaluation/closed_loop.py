@@ -146,6 +146,8 @@ def evaluate(endpoint: Endpoint, protocol: Protocol, effort: Effort, folder: Pat
     for task in protocol.instructions:
         if task not in world.tasks():
             raise unknown("task in --instructions:", task, world.tasks())
+    if checkpoint := client.metadata.get("checkpoint"):
+        notes = [f"The checkpoint is {checkpoint}.", *notes]
     results = Results(folder, protocol, str(client.metadata.get("weights")), world.rule_version, notes)
     done = results.keep_finished(tasks)
     if world.run_own_evaluator(tasks, effort, endpoint, results):

@@ -1,6 +1,8 @@
 """Compares a policy's actions with recorded ones, for a robot that has no simulator."""
 
 import json
+import logging
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,11 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from paddle_embodied.core.files import read_json, write_json
 from paddle_embodied.core.pages import plot, write_csv, write_page
 from paddle_embodied.evaluation.benchmark import Observation
 from paddle_embodied.evaluation.rollout import PolicyAdapter
 
 MAX_PLOTTED_EPISODES = 8  # of each dataset
+
+
+_RECORD = "open_loop.json"
+_FILES = (_RECORD, "results.jsonl", "summary.csv", "report.html")
 
 
 class Comparison(NamedTuple):
@@ -104,16 +111,40 @@ def _headline(comparison: Comparison, rows: Sequence[dict[str, Any]]) -> str:
     return f"Mean absolute error: {error:.4g} on {where}; {figures}{verdict}"
 
 
+def _set_aside_report(folder: Path, weights: str) -> None:
+    """Another policy's report moves into a folder that is named after its checkpoint."""
+    earlier = read_json(folder / _RECORD) if (folder / _RECORD).exists() else {}
+    files = [folder / name for name in _FILES if (folder / name).exists()]
+    if files and earlier.get("weights") != weights:
+        name = Path(earlier.get("checkpoint", "report")).name
+        kept = Path(tempfile.mkdtemp(prefix=f"earlier_{name}_", dir=folder))
+        kept.chmod(folder.stat().st_mode)
+        for file in files:
+            file.rename(kept / file.name)
+        logging.getLogger(__name__).info(f"{folder} held the report of another policy, which is now in {kept.name}.")
+
+
 def evaluate_open_loop(comparisons: Sequence[Comparison], folder: Path) -> list[str]:
     """Writes results.jsonl, summary.csv and report.html. Each dataset has its own headline, as units may differ."""
+    policy = comparisons[0].adapter.policy
+    record = {"checkpoint": policy.checkpoint, "weights": policy.metadata["weights"]}
     rows, sections, headlines = [], [], []
     for comparison in comparisons:
         scored, plotted = _score(comparison)
         rows += scored
         sections += plotted
         headlines.append(_headline(comparison, scored))
+    _set_aside_report(folder, record["weights"])
+    write_json(folder / _RECORD, record)
     write_csv(folder / "summary.csv", rows)
     (folder / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    overview = {"lines": [*headlines, "Grey lines in the plots mark where a chunk starts."], "table": rows}
+    overview = {
+        "lines": [
+            *headlines,
+            f"The checkpoint is {policy.checkpoint}.",
+            "Grey lines in the plots mark where a chunk starts.",
+        ],
+        "table": rows,
+    }
     write_page(folder / "report.html", "Open-loop evaluation", [overview, *sections])
     return headlines

@@ -17,7 +17,7 @@ _TOLERANCE = 0.02
 
 
 class ReplayedSampling:
-    """Stands for a policy's `predict`. Each shapes, such as a prompt's length, is recorded when it comes again."""
+    """Stands for a policy's `predict`. A batch is recorded when its shapes, such as a prompt's length, come again."""
 
     def __init__(self, predict: Callable[..., tuple[Tensor, Any]]) -> None:
         self._predict = predict
@@ -38,6 +38,9 @@ class ReplayedSampling:
         elif self._is_recording:
             _add(self._waiting, shapes, batch, _MAX_WAITING)
         return actions, memory
+
+    def forget(self) -> None:
+        self._graphs.clear()
 
     def _record(self, shapes: Any, earlier: Any, batch: Any, wanted: Tensor) -> None:
         """On the earlier batch, so that a replay of this one shows whether the graph reads its inputs."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,15 +14,33 @@ from paddle_embodied.ops.arrays import constant, to_tensor
 from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.cpu.blocks import KEPT_RESULTS, Untraceable, unchanging_layers
 
-MAX_TIMES = 512  # distinct inputs. None is ever dropped, because a recorded graph may read it
+MAX_TIMES = 512  # distinct inputs. None is dropped to make room, because a recorded graph may read it
 Result = TypeVar("Result")
 
 
 class TimeCache:
-    """For a policy whose weights no longer change."""
+    """For one policy that acts."""
 
     def __init__(self) -> None:
         self.inputs: dict[tuple, Tensor] = {}
+
+    @paddle.no_grad()
+    def drop_if_stale(self) -> bool:
+        """Paddle does not tell when a weight is written to. So one result of each layer is computed again."""
+        checked: dict[Any, tuple[Any, Any]] = {}
+        sources = list(self.inputs.values())
+        for source in sources:
+            for compute, result in list(vars(source).get(KEPT_RESULTS, {}).items()):
+                if compute not in checked:
+                    checked[compute] = result, compute(source)
+                    sources += leaves(result, Tensor)
+        if not checked:
+            return False
+        old, new = (_joined(results) for results in zip(*checked.values(), strict=True))
+        if old.shape == new.shape and paddle.equal_all(old, new):
+            return False
+        self.inputs.clear()
+        return True
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -32,6 +50,10 @@ class TimeCache:
                 yield
         finally:
             _current.reset(token)
+
+
+def _joined(results: Sequence[Any]) -> Tensor:
+    return paddle.concat([tensor.flatten().astype("float32") for tensor in leaves(results, Tensor)])
 
 
 _current: contextvars.ContextVar[TimeCache | None] = contextvars.ContextVar("time_cache", default=None)

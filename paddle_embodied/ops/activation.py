@@ -11,8 +11,9 @@ from paddle_embodied.ops.compiling import compiled
 from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.self_check import SelfCheck
 
+# On a CPU, Paddle's own SiLU has a gradient of NaN below about -88.
 ACTIVATIONS = {
-    "silu": functional.silu,
+    "silu": lambda x: x * functional.sigmoid(x) if x.place.is_cpu_place() else functional.silu(x),
     "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * functional.sigmoid(1.702 * x),

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import ctypes
+import functools
 import math
+import os
 import re
 import sys
 import types
@@ -34,6 +36,7 @@ DEFAULT_COLLATE = paddle.io.dataloader.collate.default_collate_fn
 paddles_iterator = paddle.io.DataLoader.__iter__
 Parameter = framework.EagerParamBase
 _CPU = paddle.CPUPlace()
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 _DETACH, _SET_CONTENTS, BATCH_NORM = Tensor.detach, Tensor._set_impl, paddle._C_ops.batch_norm  # before any patch
 
 
@@ -202,6 +205,36 @@ def launch_without_devices() -> None:
 def store() -> Any:
     """The key-value store through which the launcher's ranks first meet."""
     return core.create_or_get_global_tcp_store()
+
+
+def after_opening_store(then: Callable[[], None]) -> None:
+    """Calls `then` as soon as that store listens, whoever opens it. Its host would first wait for every rank."""
+    opened = core.create_or_get_global_tcp_store
+
+    @functools.cache
+    def open_at_once() -> Any:
+        ranks, os.environ["PADDLE_TRAINERS_NUM"] = os.environ["PADDLE_TRAINERS_NUM"], "0"
+        try:
+            result = opened()
+        finally:
+            os.environ["PADDLE_TRAINERS_NUM"] = ranks
+        then()
+        return result
+
+    core.create_or_get_global_tcp_store = open_at_once
+
+
+def bind_launcher_to(host: str) -> None:
+    """In a process that is about to run Paddle's launcher, whose nodes meet at a server on every interface."""
+    from paddle.distributed.launch.utils.kv_server import KVServer
+
+    bind = KVServer.server_bind
+
+    def bind_to_host(server: Any) -> None:
+        server.server_address = host, server.server_address[1]
+        bind(server)
+
+    KVServer.server_bind = bind_to_host
 
 
 def open_store(host: str, port: int, is_host: bool) -> Any:
@@ -411,10 +444,18 @@ def bare_layer(kind: type, attributes: dict[str, Any], sublayers: dict[str, Any]
     return layer
 
 
-def keeps_statistics(layer: Any) -> bool:
-    """Whether the layer's forward pass writes into its frozen parameters."""
-    kinds = paddle.nn.layer.norm._BatchNormBase | paddle.nn.BatchNorm | paddle.nn.SpectralNorm
-    return isinstance(layer, kinds) or hasattr(layer, "weight_u")  # which `nn.utils.spectral_norm` adds
+def statistics_of(layer: Any) -> dict[str, Tensor]:
+    """The frozen parameters that the layer's forward pass writes into: a batch norm's, or a spectral norm's."""
+    return {name: layer._parameters[name] for name in _STATISTICS if layer._parameters.get(name) is not None}
+
+
+def batch_norm_options(layer: Any) -> tuple[float, float, str, str | None] | None:
+    """The momentum, epsilon, data format and activation, if the layer normalises by the batch in training."""
+    if isinstance(layer, paddle.nn.BatchNorm) and not layer._use_global_stats:
+        return layer._momentum, layer._epsilon, layer._data_layout, layer._act
+    if isinstance(layer, paddle.nn.layer.norm._BatchNormBase) and not layer._use_global_stats:
+        return layer._momentum, layer._epsilon, layer._data_format, None
+    return None
 
 
 def loader_copy(loader: Any) -> Any:

@@ -43,6 +43,13 @@ def cpu_bfloat16(enabled: bool) -> Iterator[None]:
         _cpu_bfloat16.reset(token)
 
 
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Neither an accelerator's nor a CPU's, whichever is in force outside."""
+    with in_float32(), cpu_bfloat16(False):
+        yield
+
+
 def is_cpu_bfloat16() -> bool:
     return _cpu_bfloat16.get()
 

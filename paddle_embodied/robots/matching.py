@@ -186,6 +186,10 @@ def resumed(robots: Sequence[Robot], known: Sequence[Embodiment], where: str) ->
             f"{brief(robot.cameras)}. Match them with data.cameras, or start a new run with --pretrained-checkpoint.",
         )
     return [
-        own.replace(robot=dataclasses.replace(in_places(robot, own.robot.cameras), conventions=own.robot.conventions))
+        own.replace(
+            robot=dataclasses.replace(
+                in_places(robot, own.robot.cameras), conventions=own.robot.conventions, fps=robot.fps or own.robot.fps
+            )
+        )
         for robot, own in zip(robots, known, strict=True)
     ]

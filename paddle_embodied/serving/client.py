@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import threading
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +11,15 @@ import numpy as np
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
-from paddle_embodied.core.errors import ServerUnreachable, UserError, require
+from paddle_embodied.core.errors import ServerUnreachable, UserError, brief, require
 from paddle_embodied.serving import wire
 from paddle_embodied.serving.streaming import ActionStream, PolicyLate
 
 __all__ = ["ActionStream", "PolicyClient", "PolicyLate", "ServerUnreachable"]
 _MAX_REPLY_BYTES = 1 << 28
+
+
+_MAY_CHANGE = {"checkpoint", "max_batch"}  # the same policy may be served from a copy, or in larger batches
 
 
 def _as_jpeg(frames: Any, quality: int) -> Any:
@@ -43,7 +47,8 @@ class PolicyClient:
         self.jpeg_quality = jpeg_quality
         self.url, self.timeout = url if "://" in url else f"ws://{url}", timeout
         self._headers = {"Authorization": f"Api-Key {api_key}"} if api_key else None
-        self._stack = contextlib.ExitStack()
+        self._stack, self._lock = contextlib.ExitStack(), threading.RLock()
+        self._is_owed = False  # a reply, to a request whose caller was interrupted
         self.metadata: dict[str, Any] = self._connect()
         if jpeg_quality and not self.metadata.get("takes_jpeg"):
             self.close()
@@ -61,23 +66,40 @@ class PolicyClient:
             raise ServerUnreachable(
                 f"Cannot connect to {self.url}: {error}. Check that the server is running, its address and the API key."
             ) from None
+        self._is_owed = False
         return self._exchange(None)
 
     def reconnect(self) -> None:
         """Opens a new connection, and so a new episode. The server must still have the same policy."""
-        self.close()
-        if self._connect().get("weights") != self.metadata.get("weights"):
+        with self._lock:
             self.close()
-            raise UserError(f"{self.url} now serves another policy. Make a new client if that is meant.")
+            now = self._connect()
+            keys = (now.keys() | self.metadata.keys()) - _MAY_CHANGE
+            if changed := sorted(key for key in keys if wire.pack(now.get(key)) != wire.pack(self.metadata.get(key))):
+                self.close()
+                raise UserError(
+                    f"{self.url} now serves another policy: its {brief(changed)} changed. Make a new client if that is "
+                    "meant."
+                )
 
     def _exchange(self, message: Any) -> Any:
-        try:
-            if message is not None:
-                self._connection.send(wire.pack(message))
-            reply = self._connection.recv(self.timeout)
-        except (OSError, WebSocketException) as error:
-            self.close()  # a late answer must not be taken for the next one
-            raise ServerUnreachable(f"{self.url} did not answer: {str(error) or type(error).__name__}.") from None
+        packed = None if message is None else wire.pack(message)
+        with self._lock:
+            if self._is_owed:  # only a new connection is sure not to bring that reply
+                require(
+                    not self.metadata.get("streams") or message.get("reset"),
+                    "The last call was interrupted, and this policy remembers its episode. Call `reset` to go on.",
+                )
+                self.reconnect()
+            try:
+                self._is_owed = True
+                if packed is not None:
+                    self._connection.send(packed)
+                reply = self._connection.recv(self.timeout)
+            except (OSError, WebSocketException) as error:
+                self.close()
+                raise ServerUnreachable(f"{self.url} did not answer: {str(error) or type(error).__name__}.") from None
+            self._is_owed = False
         if isinstance(reply, str):
             raise UserError(f"The server refused the observation: {reply}")
         return wire.unpack(reply)
@@ -94,6 +116,7 @@ class PolicyClient:
 
     def close(self) -> None:
         self._stack.close()
+        self._is_owed = False
 
     def __enter__(self) -> "PolicyClient":
         return self

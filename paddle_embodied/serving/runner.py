@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -49,12 +49,14 @@ class PolicyRunner:
         embodiment: str | None = None,
         computing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
         overrides: Mapping[str, Any] | None = None,
+        checkpoint: str = "",
     ) -> None:
         """`embodiment` is the robot of an observation that names none. `computing` sets the device and its autocast.
-        `overrides` are the model's settings that were given in place of the stored ones.
+        `overrides` are the model's settings that were given in place of the stored ones. `checkpoint` is its path.
         """
         self.policy, self.family, self.pipeline, self.seed = policy, family, pipeline, seed
         self.embodiment, self.computing, self.overrides = embodiment, computing, overrides
+        self.checkpoint = checkpoint
         self.chunking = Offers.of(policy).chunking
         self.guidance = family.config.advantage_guidance or 0.0
         require(
@@ -85,7 +87,8 @@ class PolicyRunner:
             "real_time_chunking": self.chunking.describe() if self.chunking else None,
             "robots": {name: self._described(robot) for name, robot in self.family.robots.items()},
             "embodiment": self.embodiment,
-            "weights": self._fingerprint,
+            "checkpoint": "/".join(Path(self.checkpoint).parts[-3:]),  # clients need not know the server's folders
+            "weights": self._fingerprint(),
         }
 
     def _described(self, robot: Robot) -> dict[str, Any]:
@@ -102,7 +105,6 @@ class PolicyRunner:
             "conventions": dataclasses.asdict(robot.conventions),
         }
 
-    @functools.cached_property
     def _fingerprint(self) -> str:
         """Tells one policy from another, by the start of each tensor and by settings such as --steps."""
         starts = [item.flatten()[:64].clone().numpy().tobytes() for item in self.policy.parameters()]

@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from paddle_embodied.core.errors import ServerUnreachable, UserError, require
+from paddle_embodied.core.errors import ServerUnreachable, UserError, brief, require
 
 BLEND_STEPS = 10
 RETRY_SECONDS = 1.0
+FIRST_CHUNK_SECONDS = 3.0  # that an episode's first call may always take, unless `max_lag` is given
 _REMEMBERED_CALLS = 100
 _CLOSE_SECONDS = 5.0
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class _Call:
     reply: "concurrent.futures.Future[Mapping[str, Any]]"
     observed_at: float
     kept_steps: int  # how many first actions the policy was told to take from the old chunk
+    reconnects: bool  # then its time says nothing of later calls'
     played: int = 0  # actions of the old chunk since then
     ticks: int = 0  # the same, and the ticks that were held
 
@@ -87,7 +89,14 @@ class ActionStream:
         self.policy, self.fps, self.when_late, self.hold, self.max_step = policy, fps, when_late, hold, max_step
         self.max_lag, self.replan_steps, self.pace, self.clock = max_lag, replan_steps, pace, clock
         self.chunking = "rtc" if offered and chunking != "blend" else "blend"
-        self.held_ticks = 0
+        self.held_ticks = self.clipped_ticks = 0
+        robots = metadata.get("robots", {})
+        self._robot = robots.get(metadata.get("embodiment")) or (
+            next(iter(robots.values())) if len(robots) == 1 else {}
+        )
+        self._is_connected = True  # only the worker uses it
+        self._seed: int | None = None
+        self._played = 0
         self._max_delay = offered.get("max_delay") if self.chunking == "rtc" and offered else None
         self._worker: Any = concurrent.futures.ThreadPoolExecutor(1, "action-stream")
         self._delays: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_CALLS)
@@ -135,17 +144,17 @@ class ActionStream:
 
     def reset(self, seed: int | None = None) -> None:
         """Starts a new episode, or goes on after a pause. It waits for a call that is under way, and drops it."""
-        was_gone = self._retry_at is not None or (self._call and _is_gone(self._call.reply.exception()))
-        if was_gone and hasattr(self.policy, "reconnect"):
-            self.policy.reconnect()
         self._start_over()
-        self.policy.reset(seed)
+        self._seed = seed
+        self._wait_for(lambda: self.policy.reset(seed))
 
     def close(self) -> None:
         """The policy stays open. A call that is under way gets a few seconds to end."""
         self._worker.shutdown(wait=False)
         if self._call is not None:
             concurrent.futures.wait([self._call.reply], _CLOSE_SECONDS)
+        if self.clipped_ticks:
+            logger.warning(f"`max_step` clipped the actions of {self.clipped_ticks:,} of {self._played:,} ticks.")
 
     def __enter__(self) -> "ActionStream":
         return self
@@ -153,15 +162,50 @@ class ActionStream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _connected(self, call: Callable[[], Any]) -> Any:
+        """On the worker, as every call of the policy is, so that none runs beside another."""
+        try:
+            if not self._is_connected and hasattr(self.policy, "reconnect"):
+                self.policy.reconnect()
+                if self._seed is not None:
+                    self.policy.reset(self._seed)
+            self._is_connected = True
+            return call()
+        except Exception as error:
+            self._is_connected &= not _is_gone(error)
+            raise
+
+    def _wait_for(self, call: Callable[[], Any]) -> Any:
+        """Between episodes the server may have started again, which shows only when the old connection fails."""
+        reply = self._worker.submit(self._connected, call)
+        if _is_gone(reply.exception()) and hasattr(self.policy, "reconnect"):
+            reply = self._worker.submit(self._connected, call)
+        return reply.result()
+
     def _begin(self, observation: Mapping[str, Any]) -> None:
         started = self.clock.monotonic()
-        chunk = self._actions_of(self._worker.submit(self.policy.infer, observation).result())
-        width = chunk.shape[1]
+        chunk = self._actions_of(self._wait_for(lambda: self.policy.infer(observation)))
+        width, now = chunk.shape[1], self.clock.monotonic()
         require(np.shape(self.max_step) in ((), (width,)), f"`max_step` must be one number or {width}.")
-        # The robot has stood still meanwhile, so the observation holds for the present.
-        self._chunk, self._prompt = chunk, observation.get("prompt")
-        self._observed_at = self._next_tick = self.clock.monotonic()
-        self._first_delay = min(math.ceil((self._observed_at - started) * self.fps), len(chunk) // 2)
+        self._next_tick, self._prompt = now, observation.get("prompt")
+        # The robot has stood still meanwhile, so a recent observation holds for the present.
+        if now - started <= (self.max_lag or max(len(chunk) / self.fps, FIRST_CHUNK_SECONDS)):
+            self._chunk, self._observed_at = chunk, now
+            self._first_delay = min(math.ceil((now - started) * self.fps), len(chunk) // 2)
+        elif self.when_late == "raise" or (pose := self._pose(observation)) is None:
+            raise PolicyLate(
+                f"The first chunk took {now - started:.3g} s, so it is not played. Call `step` again with a new "
+                "observation. If the policy is always this slow, raise `max_lag`."
+            )
+        else:
+            self._last = pose
+
+    def _pose(self, observation: Mapping[str, Any]) -> np.ndarray | None:
+        """The action that commands the present state, if the names show that the two are the same joints."""
+        states, actions = (self._robot.get(f"{kind}_names", []) for kind in ("state", "action"))
+        if not actions or not set(actions) <= set(states) or observation.get("state") is None:
+            return None
+        return np.asarray(observation["state"], np.float32)[list(map(states.index, actions))]
 
     def _is_fresh(self, chunk: np.ndarray, position: int, observed_at: float) -> bool:
         lag = self.clock.monotonic() - (observed_at + position / self.fps)
@@ -169,7 +213,7 @@ class ActionStream:
 
     def _rest(self) -> np.ndarray:
         """What is left to play. Nothing, if it has gone stale."""
-        is_fresh = self._is_fresh(self._chunk, self._position, self._observed_at)
+        is_fresh = len(self._chunk) and self._is_fresh(self._chunk, self._position, self._observed_at)
         return self._chunk[self._position :] if is_fresh else self._chunk[:0]
 
     def _is_time_to_ask(self, observation: Mapping[str, Any]) -> bool:
@@ -190,13 +234,9 @@ class ActionStream:
                     text = f"Calls take up to {self.delay} ticks, and the policy was trained for {kept_steps}."
                     self._warn_once("delay", f"{text} A chunk that comes later is blended in.")
             message |= {"previous_actions": rest.copy(), "delay": kept_steps}
-        reply = self._worker.submit(self._infer, message, self._retry_at is not None)
-        self._call, self._prompt = _Call(reply, self.clock.monotonic(), kept_steps), observation.get("prompt")
-
-    def _infer(self, message: Mapping[str, Any], reconnect: bool) -> Mapping[str, Any]:
-        if reconnect and hasattr(self.policy, "reconnect"):
-            self.policy.reconnect()
-        return self.policy.infer(message)
+        reply = self._worker.submit(self._connected, lambda: self.policy.infer(message))
+        self._call = _Call(reply, self.clock.monotonic(), kept_steps, reconnects=self._retry_at is not None)
+        self._prompt = observation.get("prompt")
 
     def _collect(self) -> None:
         """Lets a chunk that has arrived take over, at the step that the robot has really reached."""
@@ -213,7 +253,8 @@ class ActionStream:
         if not self._is_fresh(chunk, call.played, call.observed_at):
             self._warn_once("stale", "A chunk came too late to be played. If the policy is this slow, raise `max_lag`.")
             return
-        self._delays.append(call.ticks)
+        if not call.reconnects:
+            self._delays.append(call.ticks)
         if self.chunking == "blend" or call.played > call.kept_steps:
             _blend(chunk[call.played :], self._rest())
         self._chunk, self._position, self._observed_at = chunk, call.played, call.observed_at
@@ -236,7 +277,7 @@ class ActionStream:
         self._next_tick += (missed + 1) * period
 
     def _play(self) -> np.ndarray:
-        self._position += 1
+        self._position, self._played = self._position + 1, self._played + 1
         return self._chunk[self._position - 1]
 
     def _stand_still(self) -> np.ndarray:
@@ -257,7 +298,12 @@ class ActionStream:
         if self.max_step is None or np.shape(before) != action.shape:
             return action
         start, limit = np.asarray(before, np.float32), np.asarray(self.max_step, np.float32)
-        return np.clip(action, start - limit, start + limit)
+        limited = np.clip(action, start - limit, start + limit)
+        if clipped := np.flatnonzero(limited != action).tolist():
+            self.clipped_ticks += 1
+            text = f"`max_step` clips dimensions {brief(clipped)}, by up to {np.abs(limited - action).max():.3g}."
+            self._warn_once("clipped", f"{text} `clipped_ticks` counts how often.")
+        return limited
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:

@@ -20,7 +20,7 @@ def _encode(value: Any) -> dict[bytes, Any]:
     raise UserError(f"A {type(value).__name__} cannot be sent. Use numbers, text, lists, maps and numeric arrays.")
 
 
-def dense_dtype(name: Any) -> np.dtype:
+def plain_dtype(name: Any) -> np.dtype:
     if not isinstance(name, str) or len(name) > 16 or np.dtype(name).kind not in "biufUS":
         raise ValueError("an array must hold numbers or text")
     return np.dtype(name)
@@ -31,7 +31,7 @@ def _decode(value: dict) -> Any:
         return value[b"data"]
     if b"__ndarray__" not in value:
         return value
-    array = np.frombuffer(value[b"data"], dense_dtype(value[b"dtype"])).reshape(value[b"shape"])
+    array = np.frombuffer(value[b"data"], plain_dtype(value[b"dtype"])).reshape(value[b"shape"])
     return array.item() if array.dtype.kind in "US" and array.size == 1 else array
 
 

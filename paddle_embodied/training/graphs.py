@@ -1,4 +1,4 @@
-"""`--cuda-graphs`: a micro-batch's forward and backward passes, recorded once for each shapes and then replayed."""
+"""`--cuda-graphs`: a micro-batch's forward and backward passes, recorded once for their shapes and then replayed."""
 
 import dataclasses
 import logging
@@ -37,7 +37,7 @@ def _distance(first: Passes, second: Passes, weight: float = 1.0) -> float:
 
 
 class Graphs:
-    """A shapes is recorded when it comes a second time. Its first replay must match an ordinary pass."""
+    """A batch is recorded when its shapes come a second time. Its first replay must match an ordinary pass."""
 
     def __init__(self, loss_sums: Callable[[Batch], Mapping[str, Tensor]], optimizer: ShardedOptimizer) -> None:
         self.loss_sums, self.optimizer = loss_sums, optimizer

@@ -84,10 +84,11 @@ class Progress:
         if "val_action_error" in row:
             self.held_out += f", action error {row['val_action_error']:.4g}"
         if now - self.shown >= (0.2 if self.redraws else _PLAIN_INTERVAL) or step == self.total:
-            self.shown, metrics = now, f"loss {row['loss']:.4f}{self.held_out}, {_speed(row['samples_per_s'])}"
-            layout = "{percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left]{postfix}"
+            skipped = f", {row['skipped_steps']:,.0f} skipped" if row.get("skipped_steps") else ""
+            self.shown, metrics = now, f"loss {row['loss']:.4f}{skipped}{self.held_out}, {_speed(row['samples_per_s'])}"
+            bar = "{percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left]{postfix}"
             text = tqdm.format_meter(
-                step, self.total, now - self.started, bar_format=layout, postfix=metrics, initial=self.first
+                step, self.total, now - self.started, bar_format=bar, postfix=metrics, initial=self.first
             )
             print(
                 f"\r{text}\x1b[K" if self.redraws else text,

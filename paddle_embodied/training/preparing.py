@@ -1,11 +1,13 @@
 """Applies the training settings to a policy: freezing, recomputation, the optimizer and the sharding stage."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_embodied.core import paths
@@ -21,6 +23,7 @@ from paddle_embodied.distributed.sharding.update_rules import (
     options_of,
 )
 from paddle_embodied.ops import precision
+from paddle_embodied.training.running_statistics import Snapshot, running_statistics
 
 ADAM_SETTINGS = {"adam_beta1": "beta1", "adam_beta2": "beta2", "adam_eps": "epsilon"}  # and the fields that they fill
 
@@ -45,18 +48,24 @@ def recomputed_layers(policy: nn.Layer, config: TrainingConfig) -> dict[str, nn.
 
 def enable_recomputation(policy: nn.Layer, config: TrainingConfig) -> None:
     for layer in recomputed_layers(policy, config).values():
-        layer.forward = functools.partial(_recomputed, layer.forward)
+        layer.forward = functools.partial(_recomputed, layer.forward, list(running_statistics(layer).values()))
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputed(forward: Callable[..., Any], statistics: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
     if not paddle.is_grad_enabled():
         return forward(*args, **kwargs)
     # The reentrant kind gives no gradient to a layer whose input needs none. This kind does, but warns all the same
     # unless it is shown some tensor that needs one.
     token = paddle.zeros([])
     token.stop_gradient = False
+    before, passes = Snapshot(statistics), itertools.count()
+
+    def one_pass(_: Tensor) -> Any:
+        with before.in_place() if next(passes) else contextlib.nullcontext():
+            return forward(*args, **kwargs)
+
     # Paddle would restore autocast itself, but refuses bfloat16 on most plug-in devices.
-    run = precision.with_present_autocast(lambda _: forward(*args, **kwargs))
+    run = precision.with_present_autocast(one_pass)
     with precision.in_float32():
         return recompute(run, token, use_reentrant=False)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import paddle
@@ -15,18 +15,6 @@ from paddle_embodied.ops.precision import widened
 from paddle_embodied.training.trainer import Trainer
 
 STILLS = 6  # VisualDL plays no video, so it gets this many moments side by side
-
-
-class Imagines(Protocol):
-    """What a policy offers in order to be previewed."""
-
-    def imagine(self, batch: Any, sample: Sample) -> Sequence[Any]:
-        """Samples video from the start of a training clip, without looking at the rest of it.
-
-        `batch` is the training batch of that one sample, and `sample` is what `collate` was given. The result has
-        normalised latents [frames, rows, columns, channels], as a tensor or an array, for each of the clips that the
-        sample sent to the "vae" encoder, in their order. Later clips may be left out, and a clip may stop early.
-        """
 
 
 @dataclass(frozen=True)
@@ -55,6 +43,12 @@ class Previews:
                 self._show(trainer.step, index, side_by_side(example.clips, _predicted(trainer, example)), example.fps)
             trainer.optimizer.release_weights()
         trainer.world.barrier("the end of a preview")  # while they wait here, the other ranks join the all-gathers
+
+    def rehearse(self, trainer: Trainer) -> None:
+        if trainer.world.rank == 0:
+            _predicted(trainer, self.examples()[0])
+            trainer.optimizer.release_weights()
+        trainer.world.barrier("the end of a preview")
 
     def _show(self, step: int, index: int, video: np.ndarray, fps: float) -> None:
         self.write_video(self.folder / f"step_{step}_{index}.mp4", video, fps)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from paddle_embodied.checkpoint.native import RUN_FILE
 from paddle_embodied.checkpoint.reading import Checkpoint, damaged_files, list_checkpoints, newest_sound
 from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.distributed.comm.world import World
@@ -74,7 +75,7 @@ def checkpoint_to_resume(folder: Path, world: World) -> Checkpoint | None:
     folders = list_checkpoints(folder)
     if not folders:
         require(
-            (folder / "run.json").exists() and not any(folder.glob("checkpoints/step_*")),
+            (folder / RUN_FILE).exists() and not any(folder.glob("checkpoints/step_*")),
             f"{folder} has no complete checkpoint to resume from. Check --output-dir.",
         )
         logging.getLogger(__name__).warning(f"{folder} stopped before its first checkpoint, so it starts again.")

@@ -1,8 +1,14 @@
 """Learning-rate schedules, as one multiplier for all parameter groups."""
 
+import dataclasses
+import logging
 import math
+from collections.abc import Collection
+from typing import Any
 
 from paddle_embodied.core.config import TrainingConfig
+
+_FEW_STEPS = 5  # a warm-up this short is kept in any run that is twice as long
 
 
 def multiplier(config: TrainingConfig, done: int) -> float:
@@ -47,3 +53,24 @@ def _lambda_linear(config: TrainingConfig, done: int) -> float:
         return config.lambda_f_start + (peak - config.lambda_f_start) * done / warmup
     progress = min(1.0, (done - warmup) / max(1, config.lambda_cycle_length - warmup))
     return peak + (config.lambda_f_min - peak) * progress
+
+
+def fitted_schedule(config: TrainingConfig, given: Collection[str], usual_iters: int) -> TrainingConfig:
+    """Lengths that the user did not give were written for a run of `usual_iters` steps, and follow this one's."""
+    steps, ratio = config.train_iters, config.train_iters / usual_iters
+
+    def shortened(length: int) -> int:
+        """It keeps its share of the run, or has a tenth if that is more."""
+        return min(length, max(round(length * ratio), steps // 10, min(_FEW_STEPS, steps // 2)))
+
+    fitted: dict[str, Any] = {
+        "lr_warmup_iters": shortened(config.lr_warmup_iters),
+        "lr_delay": {path: shortened(length) for path, length in config.lr_delay.items()},
+    }
+    if config.lr_decay_style == "lambda_linear":
+        fitted["lambda_cycle_length"] = max(steps, round(config.lambda_cycle_length * ratio))
+    changes = {key: value for key, value in fitted.items() if key not in given and value != getattr(config, key)}
+    if changes:
+        listed = ", ".join(f"{key}={value}" for key, value in changes.items())
+        logging.getLogger(__name__).info(f"The schedule is fitted to {steps:,} steps: {listed}.")
+    return dataclasses.replace(config, **changes)

@@ -16,7 +16,7 @@ from paddle import Tensor, nn
 from paddle_embodied.checkpoint.reading import Checkpoint
 from paddle_embodied.checkpoint.saving import Saver
 from paddle_embodied.core.config import TrainingConfig
-from paddle_embodied.core.errors import LoadingStalled, require
+from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import Batch
 from paddle_embodied.core.registry import register_trainer
 from paddle_embodied.core.sample import seeded
@@ -32,12 +32,22 @@ from paddle_embodied.training.logs import Log
 from paddle_embodied.training.losses import SAMPLES, added, mean_losses, term_weights, weighted_loss
 from paddle_embodied.training.preparing import set_peak_rates
 from paddle_embodied.training.profiling import Profiler
+from paddle_embodied.training.running_statistics import (
+    Snapshot,
+    buffer_values,
+    require_unchanged_buffers,
+    running_statistics,
+    share_batch_norms,
+)
 from paddle_embodied.training.schedules import multiplier
+from paddle_embodied.training.skipped_steps import Inputs, explanation, failing_layer
 from paddle_embodied.training.stopping import StopRequest
-from paddle_embodied.training.unused_settings import unused_settings
+
+logger = logging.getLogger(__name__)
 
 (EMA,) = MovingAverage.slots
 Steps = Iterable[Sequence[Batch]]  # this rank's micro-batches, step by step
+_LEAST_PATIENCE = 30.0  # seconds that a rank which has failed waits for the others, to save with them
 _COUNTERS = ("step", "samples", "skipped", "skipped_in_a_row")
 
 
@@ -53,12 +63,19 @@ class Trainer:
         self.hooks: list[Callable[[Trainer], None]] = []  # called on every rank after each step
         # For a validation: by embodiment, the sum of this rank's absolute action errors, and their number.
         self.action_errors: Callable[[], tuple[Mapping[str, float], Mapping[str, float]]] | None = None
+        self.inputs_of: Callable[[int], Inputs] | None = None  # a step's samples, to explain why it was skipped
         self.stop_request = StopRequest()
+        self._statistics = list(running_statistics(policy).values())
+        self._before_step = Snapshot([])
+        self._is_updating = False  # the weights are ahead of `step`
+        self._last_skip, self._longest_step = "", 0.0
         self.programs = Programs() if config.compile else None
         self.graphs = Graphs(self.loss_sums, optimizer) if config.cuda_graphs else None
         self.device = devices.current()  # where the optimizer has put the weights
         if self.device.is_accelerator:
             checklist.check_fused_operations()
+        if self.world.size > 1:
+            share_batch_norms(policy)
         if self.device.may_autocast(config.dtype):
             precision.keep_in_float32(policy, policy.plan.float32)
         self.average = None if config.ema_decay is None else MovingAverage(config.ema_decay)
@@ -147,13 +164,33 @@ class Trainer:
         with self.timed("optimizer"):
             if is_broken or metrics["loss"] > config.loss_spike_threshold:
                 self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
+                self._explain_skip(batches, metrics)
+                self._before_step.restore()
             else:
                 self.skipped_in_a_row = 0
                 self._update(rate)
             self.optimizer.clear_grad(set_to_zero=False)
         return metrics | {"lr": rate * config.lr_base, "skipped_steps": self.skipped}
 
+    def _explain_skip(self, batches: Sequence[Batch], metrics: Mapping[str, float]) -> None:
+        """It costs another forward pass, so only the first skip is explained, and one that ends the run."""
+        if self._last_skip and self.skipped_in_a_row < self._most_in_a_row:
+            return
+        layer, is_loss_finite = "", math.isfinite(metrics["loss"])
+        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            self._seed_step()
+            layer = failing_layer(
+                self.policy, self.optimizer, lambda: list(map(self.loss_sums, batches)), is_loss_finite
+            )
+        own = [self.inputs_of(self.step)] if self.inputs_of else []
+        inputs = [Inputs(*item) for item in self.world.sum_object("looking at a skipped step's samples", own)]
+        is_first, has_updated = not self._last_skip, self.step >= self.skipped
+        self._last_skip = f"Step {self.step + 1} was skipped. {explanation(metrics, inputs, layer, has_updated)}"
+        if is_first:
+            logger.warning(self._last_skip)
+
     def _update(self, rate: float) -> None:
+        self._is_updating = True
         if self.config.lr_delay:
             set_peak_rates(self.policy, self.config, self.step)
         self.optimizer.set_lr(rate)
@@ -192,19 +229,35 @@ class Trainer:
 
     def run(self, steps: Steps, held_out: Callable[[], Steps] | None, saver: Saver | None, logs: Sequence[Log]) -> int:
         """Trains up to `train_iters`. Returns the signal that stopped it early, or 0."""
-        config, batches, stopped_by = self.config, iter(steps), 0
-        for sentence in unused_settings(config, validates=held_out is not None):
-            logging.getLogger(__name__).warning(sentence)
+        first = self.step
+        try:
+            stopped_by = self._run(iter(steps), held_out, saver, logs)
+        except Exception as error:
+            self._before_step.restore()
+            step = None if self._is_updating or self.step in (first, self.skipped) else self.step
+            if saver and saver.rescue(error, step, self.state_dict(), _LEAST_PATIENCE + 2 * self._longest_step):
+                logger.warning(f"Step {step} is saved. Once the error is mended, --resume goes on from there.")
+            raise
+        if not stopped_by:
+            self._require_mostly_updates()
+        return stopped_by
+
+    def _run(
+        self,
+        batches: Iterator[Sequence[Batch]],
+        held_out: Callable[[], Steps] | None,
+        saver: Saver | None,
+        logs: Sequence[Log],
+    ) -> int:
+        config, stopped_by, buffers = self.config, 0, buffer_values(self.policy)
         self.policy.train()
-        with self.stop_request as stop, _garbage_collection(config), Profiler(config, self.world.rank) as tracer:
+        with self.stop_request as stop, _garbage_collection(config), Profiler(config, self.world.rank) as profiler:
             while self.step < config.train_iters and not stopped_by:
-                tracer.before(self.step + 1)
-                try:
-                    row = self._timed_step(batches)
-                except LoadingStalled:
-                    if saver and self.world.size == 1:  # other ranks would already be inside the step
-                        self._save_unless_saved(saver)
-                    raise
+                profiler.before(self.step + 1)
+                row = self._timed_step(batches)
+                if buffers:
+                    require_unchanged_buffers(self.policy, buffers)
+                    buffers.clear()
                 stopped_by = max(number for number, _ in self.world.count_objects("the end of a step", stop.signal()))
                 is_last = self.step == config.train_iters
                 validates = held_out and (is_last or self.step % config.eval_interval == 0)
@@ -212,7 +265,7 @@ class Trainer:
                 if is_last or validates or self.step % config.log_interval == 0:
                     for log in logs:
                         log.write(row | validation)
-                self._check_progress(row["loss"])
+                self._check_progress()
                 for hook in self.hooks:
                     with self.computing():
                         hook(self)
@@ -230,32 +283,42 @@ class Trainer:
             return saver.poll()
         return saver.save(self.step, state, self.config.async_save and not is_ending)
 
-    def _save_unless_saved(self, saver: Saver) -> None:
-        saver.finish()
-        if self.step and not saver.has_saved(self.step):
-            saver.save(self.step, self.state_dict())
+    def _seed_step(self) -> None:
+        """Dropout then needs no saved state to repeat after a resume."""
+        rank = self.world.rank * self.config.set_seed_by_rank
+        paddle.seed(int(seeded(self.config.seed, self.step, rank).integers(2**31)))
 
     def _timed_step(self, batches: Iterator[Sequence[Batch]]) -> dict[str, float]:
         config, started = self.config, time.perf_counter()
         self.seconds.clear()
-        # Dropout then needs no saved state to repeat after a resume.
-        paddle.seed(int(seeded(config.seed, self.step, self.world.rank * config.set_seed_by_rank).integers(2**31)))
+        self._seed_step()
+        self._before_step = Snapshot(self._statistics)
         with self.timed("data"):
             micro_batches = next(batches)
         with self.computing(micro_batches):
             metrics = self.train_step(micro_batches)
         self.step, self.samples = self.step + 1, self.samples + self.batch_size
+        self._before_step, self._is_updating = Snapshot([]), False
         if config.manual_gc and config.manual_gc_interval and self.step % config.manual_gc_interval == 0:
             gc.collect()
-        speed = {"samples": self.samples, "samples_per_s": self.batch_size / (time.perf_counter() - started)}
+        seconds = time.perf_counter() - started
+        self._longest_step = max(self._longest_step, seconds)
+        speed = {"samples": self.samples, "samples_per_s": self.batch_size / seconds}
         return {"step": self.step} | metrics | speed | {f"{part}_s": round(s, 5) for part, s in self.seconds.items()}
 
-    def _check_progress(self, loss: float) -> None:
-        require(
-            self.skipped_in_a_row < min(self.config.max_skipped_steps, max(2, self.config.train_iters)),
-            f"{self.skipped_in_a_row} steps in a row were skipped; the last loss was {loss:.4g}. Lower --lr-base, or "
-            f"raise --loss-spike-threshold ({self.config.loss_spike_threshold:g}) if such a loss is normal here.",
-        )
+    @property
+    def _most_in_a_row(self) -> int:
+        return min(self.config.max_skipped_steps, max(2, self.config.train_iters))
+
+    def _check_progress(self) -> None:
+        in_a_row = self.skipped_in_a_row
+        require(in_a_row < self._most_in_a_row, f"{in_a_row} steps in a row were skipped. {self._last_skip}")
+        if in_a_row and self.skipped > self.config.max_skipped_steps:
+            self._require_mostly_updates()
+
+    def _require_mostly_updates(self) -> None:
+        counted = f"{self.skipped:,} of {self.step:,} steps were skipped, so this run has not learnt what it should."
+        require(2 * self.skipped <= self.step, f"{counted} {self._last_skip}".strip())
 
 
 @contextlib.contextmanager

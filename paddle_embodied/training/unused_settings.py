@@ -1,6 +1,6 @@
-"""Finds the training settings that were changed from their defaults, but do nothing in the chosen mode."""
+"""Finds the training settings that the user gave, and that do nothing in the chosen mode."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from paddle_embodied.core.config import TrainingConfig
 from paddle_embodied.distributed.sharding.update_rules import UPDATE_RULES, options_of
@@ -54,9 +54,11 @@ def _idle_settings(config: TrainingConfig) -> Iterator[tuple[list[str], str]]:
         yield ["dataloader_multiprocessing_context"], "with --num-workers 0"
 
 
-def unused_settings(config: TrainingConfig, validates: bool) -> list[str]:
-    """One sentence for each cause."""
-    idle, defaults = list(_idle_settings(config)), TrainingConfig()
+def unused_settings(config: TrainingConfig, given: Collection[str] | None, validates: bool) -> list[str]:
+    """One sentence for each cause. Without `given`, what differs from its default counts as given."""
+    idle = list(_idle_settings(config))
+    if given is None:
+        given = [name for name, default in vars(TrainingConfig()).items() if getattr(config, name) != default]
     if not validates:
         idle.append(
             (
@@ -66,7 +68,7 @@ def unused_settings(config: TrainingConfig, validates: bool) -> list[str]:
         )
     sentences = []
     for names, cause in idle:
-        flags = [f"--{name.replace('_', '-')}" for name in names if getattr(config, name) != getattr(defaults, name)]
+        flags = [f"--{name.replace('_', '-')}" for name in names if name in given]
         if flags:
             sentences.append(f"{' and '.join(flags)} {'does' if len(flags) == 1 else 'do'} nothing {cause}.")
     return sentences

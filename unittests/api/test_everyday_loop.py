@@ -8,7 +8,6 @@ import pytest
 
 from paddle_embodied import export, load_config, load_policy, open_dataset, train
 from paddle_embodied.api.datasets import open_run_data
-from paddle_embodied.api.resuming import with_kept_data_settings
 from paddle_embodied.checkpoint.reading import Checkpoint, list_checkpoints
 from paddle_embodied.cli import main
 from paddle_embodied.core import advantage
@@ -78,12 +77,9 @@ def test_augmentation_changes_only_what_training_sees(dataset):
     assert same == [False, True, True, False] and np.array_equal(*seen[0].values(), *sample.images.values())
 
 
-def test_training_augments_and_a_resumed_run_keeps_what_it_had(dataset, tmp_path):
+def test_training_augments(dataset, tmp_path):
     plain, changed = trained(dataset, tmp_path / "a"), trained(dataset, tmp_path / "b", "data.augmentation.crop=0.5")
     assert curves(plain) != curves(changed)
-    saved = load_config("pi05", "data.augmentation.preset=none")  # as every run of the first release is read
-    for settings, preset in (([], "none"), (["data.augmentation.preset=openpi"], "openpi")):
-        assert with_kept_data_settings(load_config("pi05", *settings), saved).data.augmentation.preset == preset
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import paddle
 import pytest
 import safetensors.numpy
 
-from paddle_embodied.api.configs import load_config
+from paddle_embodied.api.choices import load_config
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_dit import diffusers_names, original_names
 from paddle_embodied.backbones.wan_tokens import WanSize, to_patches

@@ -9,7 +9,7 @@ import paddle
 import pytest
 import safetensors.numpy
 
-from paddle_embodied.api.configs import load_config
+from paddle_embodied.api.choices import load_config
 from paddle_embodied.api.policies import match_weights
 from paddle_embodied.backbones.sizes import Qwen3Size, Qwen3VisionSize, SiglipSize
 from paddle_embodied.checkpoint.weights import open_weights

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_embodied import load_policy, train
-from paddle_embodied.api.configs import load_config
+from paddle_embodied.api.choices import load_config
 from paddle_embodied.api.datasets import open_run_data, plan_model
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.layouts import Origin

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_embodied.api.configs import load_config
+from paddle_embodied.api.choices import load_config
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_tokens import WanSize, to_patches

@@ -118,9 +118,9 @@ def test_validation_scores_the_average_that_is_served(tmp_path):
     ],
 )
 def test_a_setting_that_does_nothing_is_named(name, value, idle, active):
-    (sentence,) = unused_settings(TrainingConfig(**idle, **{name: value}), validates=True)
+    (sentence,) = unused_settings(TrainingConfig(**idle, **{name: value}), None, validates=True)
     assert sentence.startswith(f"--{name.replace('_', '-')} does nothing")
-    assert unused_settings(TrainingConfig(**active, **{name: value}), validates=True) == []
+    assert unused_settings(TrainingConfig(**active, **{name: value}), None, validates=True) == []
 
 
 def test_a_run_warns_of_them_and_shipped_configs_have_none(tmp_path, caplog):
@@ -129,7 +129,7 @@ def test_a_run_warns_of_them_and_shipped_configs_have_none(tmp_path, caplog):
     assert "--eval-samples does nothing without held-out data" in caplog.text
     for name in shipped_configs():
         training = dataclasses.replace(load_config(name).training, use_lora=True)
-        assert unused_settings(training, validates=True) == [], name
+        assert unused_settings(training, None, validates=True) == [], name
 
 
 def test_progress_shows_a_slow_run_in_seconds(capsys):

@@ -26,7 +26,9 @@ def main() -> None:
     config.save_pretrained(folder)
     print(f"Inputs: {', '.join(config.input_features)}")
     print(f"Joints: {', '.join(config.action_feature_names or ['not named, so the order of the robot is used'])}")
-    print(f"Give LeRobot --policy.path={folder} --fps={config.robot_in(connection.metadata)[1]['fps']:g}")
+    fps = config.robot_in(connection.metadata)[1]["fps"]
+    rate = f"--fps={round(fps)}" if fps else "and, as --fps, the rate of the policy's training data"
+    print(f"Give LeRobot --policy.path={folder} {rate}")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ class PaddleEmbodiedConfig(PreTrainedConfig):
     embodiment: str | None = None  # if the policy knows several robots
     prompt: str | None = None  # replaces LeRobot's task
     absent_cameras: list[str] = field(default_factory=list)  # of the policy, that this robot lacks
+    robot_joints: list[str] | None = None  # the robot's own names for the policy's joints, in the policy's order
     n_action_steps: int | None = None  # played from each chunk. Unset: the checkpoint's number, else all
     seed: int = 0  # of the first episode's noise
     device: str | None = "cpu"
@@ -47,15 +48,17 @@ class PaddleEmbodiedConfig(PreTrainedConfig):
         """Fills in what the server says. Joints that were stored earlier must still be the same."""
         self.embodiment, robot = self.robot_in(metadata)
         names, state_names = robot["action_names"] or None, robot["state_names"]
+        if self.robot_joints and len(self.robot_joints) != robot["action_dim"]:
+            raise ServerError(f"`robot_joints` must name the policy's {robot['action_dim']} joints: {names or ''}")
         stored_width = self.action_feature.shape[0] if self.action_feature else robot["action_dim"]
-        if stored_width != robot["action_dim"] or self.action_feature_names not in (None, names):
+        if stored_width != robot["action_dim"] or self.action_feature_names not in (None, names, self.robot_joints):
             raise ServerError(
                 f"The server's policy has the actions {names or robot['action_dim']}, and LeRobot expects "
                 f"{self.action_feature_names or stored_width}. Check the server, or write the policy's folder again."
             )
         if names and names != state_names and sorted(names) == sorted(state_names):
             raise ServerError("The policy's state and action order their joints differently, and LeRobot's do not.")
-        self.action_feature_names, self.chunk_size = names, robot["horizon"]
+        self.action_feature_names, self.chunk_size = self.robot_joints or names, robot["horizon"]
         self.rtc_training_max_delay = (metadata["real_time_chunking"] or {}).get("max_delay") or 0
         self._choose_action_steps(robot, metadata["streams"])
         cameras = {feature_name(camera): size for camera, size in robot["cameras"].items()}
@@ -69,6 +72,14 @@ class PaddleEmbodiedConfig(PreTrainedConfig):
         if robot["state_dim"]:
             self.input_features[OBS_STATE] = PolicyFeature(FeatureType.STATE, (robot["state_dim"],))
         self.output_features = {ACTION: PolicyFeature(FeatureType.ACTION, (robot["action_dim"],))}
+
+    def check_joints(self, driven: list[str]) -> None:
+        """LeRobot would drive joints of other names by their position."""
+        if self.action_feature_names and set(driven) != set(self.action_feature_names):
+            raise ServerError(
+                f"The policy's joints are {self.action_feature_names}, and the robot's are {driven}. If they are the "
+                "same joints, list the robot's names in the policy's order in --policy.robot_joints."
+            )
 
     def _choose_action_steps(self, robot: dict[str, Any], streams: bool) -> None:
         if streams:

@@ -99,7 +99,7 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
         """All are sent before any answer is read, so that the server can run them as a batch."""
         while len(self._connections) < len(observations):
             self._connections.append(Connection(self.config.server, self.config.timeout))
-            if self._connections[-1].metadata["weights"] != self._metadata["weights"]:
+            if any(self._connections[-1].metadata[key] != self._metadata[key] for key in ("weights", "robots")):
                 raise ServerError(f"{self.config.server} now serves another policy. Start again if that is meant.")
         connections = self._connections[: len(observations)]
         for connection in connections[self._episodes_begun :]:

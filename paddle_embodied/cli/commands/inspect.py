@@ -53,9 +53,9 @@ def _plain(number: float) -> str:
 
 
 def _rate(report: dict[str, Any]) -> str:
-    rate = f"{report['fps']:g} frames a second"
-    if report["is_fps_assumed"]:
-        rate += " (assumed; data.fps sets it)"
+    from paddle_embodied.data.description import described_rate
+
+    rate = described_rate(report["fps"])
     return f"{rate}, measured {_plain(report['measured_fps'])}" if report["measured_fps"] else rate
 
 

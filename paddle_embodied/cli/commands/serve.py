@@ -66,6 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
         logger.warning("Anyone who can reach this port can use the policy. Set --api-key.")
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))  # there is nothing to save, and clients may hold threads open
+    logger.info(f"The checkpoint is {runner.checkpoint}.")
     print(f"Serving {runner.family.config.model_type} at {server.url}", flush=True)
     server.serve_forever()
 

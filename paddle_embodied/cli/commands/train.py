@@ -61,4 +61,5 @@ def _train(arguments: argparse.Namespace) -> tuple[str, int]:
         config = dataclasses.replace(config, training=dataclasses.replace(config.training, resume=True))
     outcome = api.train(config)
     ending = "Stopped" if outcome.stopped_by else "Finished"
-    return f"{ending} at step {outcome.step}, in {outcome.folder}", outcome.stopped_by
+    skipped = f" with {outcome.skipped:,} skipped" if outcome.skipped else ""
+    return f"{ending} at step {outcome.step}{skipped}, in {outcome.folder}", outcome.stopped_by

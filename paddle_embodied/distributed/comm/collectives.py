@@ -10,7 +10,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_embodied.core.processes import choose_network_interface, own_host
+from paddle_embodied.core.exposure import confine_listener, own_host
 from paddle_embodied.ops import internals
 
 Result = Callable[[], Tensor]
@@ -29,7 +29,6 @@ class Transfer(NamedTuple):
 
 def start_backend() -> None:
     if not dist.is_initialized():
-        choose_network_interface()
         dist.init_parallel_env()
 
 
@@ -39,9 +38,12 @@ def uses_gloo() -> bool:
 
 def host_a_store() -> tuple[Any, list]:
     """A key-value store, and the address at which other ranks reach it."""
-    with socket.create_server(("", 0)) as probe:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
         host, port = own_host(), probe.getsockname()[1]
-    return internals.open_store(host, port, is_host=True), [host, port]
+    store = internals.open_store(host, port, is_host=True)
+    confine_listener(host, port)
+    return store, [host, port]
 
 
 def open_gloo_group(store: Any, index: int, size: int, number: int) -> Any:

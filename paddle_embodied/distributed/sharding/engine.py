@@ -158,9 +158,9 @@ class Engine:
         member.has_gradient |= self.counts_gradients
         self.gradients[bucket].arrived.add(member)
         self._in_this_pass[bucket].add(member)
+        self.gatherer.gradient_arrived(member.parameter)
         if len(self._in_this_pass[bucket]) == len(bucket.members):
             del self._in_this_pass[bucket]
-            self.gatherer.gradients_complete(bucket)
             if self.reduce_in_backward and not self.world.is_local:
                 self._reduce(bucket)
 

@@ -1,5 +1,6 @@
 """Holds a unit's parameters whole only while it computes, forward and backward."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -30,16 +31,20 @@ def _do_nothing(*_: Any) -> None:
 class Unit:
     """A layer whose parameters are gathered and freed together."""
 
-    def __init__(self, buckets: Sequence[Bucket]) -> None:
+    def __init__(self, layer: nn.Layer, buckets: Sequence[Bucket]) -> None:
         self.buckets = buckets
         self.has_frozen = not all(bucket.trainable for bucket in buckets)
+        # A frozen weight may lie on the way to any trained one, also to one that is kept elsewhere, such as an adapter.
+        members = [member.parameter for bucket in buckets for member in bucket.members]
+        reached = layer.parameters() if self.has_frozen else members
+        self.trained = frozenset(id(parameter) for parameter in reached if not parameter.stop_gradient)
         self.is_present = False
         self.is_exposed = False  # a script uses its weights outside the layer, and may write into them
         self.is_pinned = False  # a backward pass may need them at any time
         self.fetches: list[Future] | None = None
         self.depth = 0  # calls in progress, of the unit or its sublayers
         self.open_inputs = 0  # whose gradient has yet to leave the unit
-        self.open_buckets: set[Bucket] = set()  # that expect gradients
+        self.open_parameters: set[int] = set()  # that expect gradients
 
     def start_fetch(self, phase: Phase) -> None:
         if not self.is_present and self.fetches is None:
@@ -92,12 +97,15 @@ class Gatherer:
         self.has_run = False  # a forward pass, since the last backward pass or step
         self.units: list[Unit] = []
         self.unit_of: dict[Bucket, Unit] = {}
+        self._awaiting: dict[int, list[Unit]] = collections.defaultdict(list)  # by the id of a parameter
         self._follows: dict[tuple[Phase, Unit], Unit] = {}  # learnt from the previous pass, for prefetching
         self._latest: tuple[Phase, Unit] | None = None
         for layer, buckets in units.items():
-            unit = Unit(buckets)
+            unit = Unit(layer, buckets)
             self.units.append(unit)
             self.unit_of |= dict.fromkeys(buckets, unit)
+            for trained in unit.trained:
+                self._awaiting[trained].append(unit)
             owned = {id(member.parameter) for bucket in buckets for member in bucket.members}
             # Sublayers are hooked too: one may be called directly, or keep a result aside, such as a router's loss.
             for part in layer.sublayers(include_self=True):
@@ -124,6 +132,13 @@ class Gatherer:
             bucket.install(self.scheduler.wait(fetch)())
         unit.is_present, unit.fetches = True, None
 
+    def gather(self, unit: Unit, writes: bool) -> None:
+        """For a use of a weight that no call of its layer has announced."""
+        if writes or (unit.depth == 0 and not self.in_backward):
+            unit.expose(pin=paddle.is_grad_enabled())
+        elif unit.depth == 0:  # a part of the layer is being recomputed, and must see the weights that it saw before
+            self._ensure(unit)
+
     def _enter(self, unit: Unit, layer: nn.Layer, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         if unit.depth == 0 and not self.in_backward:
             unit.keep_outside_writes()
@@ -132,7 +147,7 @@ class Gatherer:
         unit.depth += 1
         if unit.depth > 1 or not paddle.is_grad_enabled():
             return args, kwargs
-        unit.open_buckets = {bucket for bucket in unit.buckets if bucket.trainable}
+        unit.open_parameters = set(unit.trained)
         if not unit.has_frozen or not any(not tensor.stop_gradient for tensor in leaves((args, kwargs), Tensor)):
             return args, kwargs
         return map_leaves(functools.partial(self._watch_input, unit), (args, kwargs))
@@ -163,15 +178,14 @@ class Gatherer:
         unit.open_inputs -= 1
         self._release_if_done(unit)
 
-    def gradients_complete(self, bucket: Bucket) -> None:
-        unit = self.unit_of.get(bucket)
-        if unit is not None:
-            unit.open_buckets.discard(bucket)
+    def gradient_arrived(self, parameter: Tensor) -> None:
+        for unit in self._awaiting.get(id(parameter), ()):
+            unit.open_parameters.discard(id(parameter))
             self._release_if_done(unit)
 
     @staticmethod
     def _release_if_done(unit: Unit) -> None:
-        if not unit.open_buckets and unit.open_inputs == 0:
+        if not unit.open_parameters and unit.open_inputs == 0:
             unit.release()
 
     def end_forward(self) -> None:

@@ -102,6 +102,12 @@ class ShardedOptimizer:
             self._squares = {group: squares[str(group)] * self.engine.gradient_scale**2 for group in windows}
         return math.sqrt(sum(self._squares.values())), to_floats(scalars)
 
+    def nonfinite_gradients(self) -> list[str]:
+        """The parameters whose gradient is not finite in this rank's shard. Call it after `gradient_norm`."""
+        shards = [(bucket, own.reduced) for bucket, own in self.engine.gradients.items() if own.reduced is not None]
+        pieces = [(piece, shard) for bucket, shard in shards for piece in bucket.pieces()]
+        return [piece.member.name for piece, shard in pieces if not piece.window(shard).isfinite().all()]
+
     @paddle.no_grad()
     def scale_gradients(self, factor: float) -> None:
         """Multiplies the averaged gradient, without gathering it."""
@@ -226,18 +232,21 @@ class ShardedOptimizer:
     @contextlib.contextmanager
     def weights_from(self, slot: str) -> Iterator[None]:
         """In this block, the model computes with a slot's values in place of its trained weights."""
-        self._swap_weights(slot)
-        yield
-        self._swap_weights(slot)
+        buckets, swapped = self.engine.trainable, set[Bucket]()
 
-    @paddle.no_grad()
-    def _swap_weights(self, slot: str) -> None:
-        with self.engine.changing_weights(self.engine.trainable):
-            for bucket in self.engine.trainable:
-                weight, other = internals.local(bucket.slots[WEIGHT]), internals.local(bucket.slots[slot])
-                kept = weight.clone()
-                internals.copy_into(weight, other)
-                internals.copy_into(other, kept)
+        def swap(chosen: Sequence[Bucket]) -> None:
+            for bucket in chosen:
+                _swap_weights(bucket, slot)
+                swapped.symmetric_difference_update([bucket])
+
+        try:
+            with self.engine.changing_weights(buckets):
+                swap(buckets)
+            yield
+            with self.engine.changing_weights(buckets):
+                swap(buckets)
+        finally:
+            swap(list(swapped))  # after an error the other ranks may be gone, but the shards can still be saved
 
     def release_weights(self) -> None:
         """Frees gathered weights, after calling parts of the model directly. One rank may do so alone."""
@@ -332,6 +341,14 @@ class WholeStateOptimizer(ShardedOptimizer):
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         type(self.inner).set_state_dict(self.inner, state)
+
+
+@paddle.no_grad()
+def _swap_weights(bucket: Bucket, slot: str) -> None:
+    weight, other = internals.local(bucket.slots[WEIGHT]), internals.local(bucket.slots[slot])
+    kept = weight.clone()
+    internals.copy_into(weight, other)
+    internals.copy_into(other, kept)
 
 
 def _is_moving(member: Slice) -> bool:

@@ -15,7 +15,7 @@ from paddle_embodied.core.errors import UserError, brief
 from paddle_embodied.core.trees import leaves
 from paddle_embodied.distributed.sharding import labels
 from paddle_embodied.distributed.sharding.bucket import WEIGHT, Bucket, Slice
-from paddle_embodied.distributed.sharding.gathering import Unit
+from paddle_embodied.distributed.sharding.gathering import Gatherer, Unit
 from paddle_embodied.distributed.sharding.refusals import failing_script_line
 from paddle_embodied.ops import internals
 from paddle_embodied.ops.cpu.native import GRADIENT_BUFFER
@@ -28,6 +28,7 @@ class Engine(Protocol):
     """As far as a parameter knows it."""
 
     is_loading: bool
+    gatherer: Gatherer
 
     def expose_gradients(self) -> None: ...
 
@@ -96,8 +97,7 @@ class GatheredParameter(ManagedParameter):
 
     def gather(self, writes: bool = False) -> None:
         assert self.owner.unit is not None
-        if writes or self.owner.unit.depth == 0:
-            self.owner.unit.expose(pin=paddle.is_grad_enabled())
+        self.owner.engine.gatherer.gather(self.owner.unit, writes)
 
     def set_value(self, value: Any) -> None:
         if self.owner.engine.is_loading:

@@ -58,7 +58,7 @@ def _owners(model: nn.Layer, units: Mapping[str, nn.Layer]) -> dict[int, str | N
         unit = unit or unit_names.get(id(layer))
         for parameter in layer.parameters(include_sublayers=False):
             is_shared = owners.get(id(parameter), unit) != unit
-            is_statistic = parameter.stop_gradient and internals.keeps_statistics(layer)
+            is_statistic = parameter.stop_gradient and bool(internals.statistics_of(layer))
             owners[id(parameter)] = None if is_shared or is_statistic else unit
         for child in layer.children():
             visit(child, unit)

@@ -36,7 +36,6 @@ from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.robots.scaling import Scaling
 from paddle_embodied.robots.statistics import Summaries
 
-DEFAULT_FPS = 30.0  # a policy's folder does not record its dataset's rate
 _EMPTY_CAMERA = "observation.images.empty_camera"
 _COMMON = (
     Fixed("n_obs_steps", 1),
@@ -84,7 +83,7 @@ class SavedPolicy:
                 self.cameras[name] = shape[1:] if shape[0] == 3 else shape[:2]
         state_dim = _width(inputs, STATE) if given.state_dim is None else given.state_dim
         action_dim = given.action_dim or _width(outputs, ACTION)
-        self.robot = Robot(UNNAMED, {}, state_dim, action_dim, given.fps or DEFAULT_FPS, takes_any_size=True)
+        self.robot = Robot(UNNAMED, {}, state_dim, action_dim, given.fps, takes_any_size=True)
 
     def _shapes(self, key: str) -> dict[str, tuple[str, tuple[int, ...]]]:
         features = self.config.take(key, None) or {}

@@ -1,8 +1,10 @@
 """GR00T's network: a vision tower, the first layers of Qwen3, and the action head."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
+import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied.backbones.qwen3 import Qwen3Model
@@ -63,13 +65,17 @@ class GrootPolicy(FlowPolicy):
     def observe(self, batch: Observations) -> Context:
         head = self.action_head
         states = head.state_tokens(batch.state, StateDraws(), batch.head)
-        return Context(batch, states, recurring(head.sources(self.features(batch), batch.head)))
+        sources = recurring(head.sources(self.features(batch), batch.head))
+        rows, readout, first = batch.head, batch.readout, paddle.zeros_like  # all samples share one row of the time
+        rows = dataclasses.replace(rows, owners=first(rows.owners), action_owners=first(rows.action_owners))
+        readout = dataclasses.replace(readout, owners=first(readout.owners))
+        return Context(dataclasses.replace(batch, head=rows, readout=readout), states, sources)
 
     def velocity(self, x: Tensor, t: float, context: Context) -> Tensor:
         # The head's time runs the other way, so its velocity has the other sign. Rounding first keeps a time such as
         # 1 - 0.9 from falling into the bucket below.
         bucket = int(round((1 - t) * TIME_BUCKETS, 6))
-        time = map_leaves(time_input, Time.of(np.full(x.shape[0], bucket), self.config.head.width))
+        time = map_leaves(time_input, Time.of(np.array([bucket]), self.config.head.width))
         seen = context.observations
         towards_data = self.action_head(x.flatten(0, 1), time, context.states, context.sources, seen.head, seen.readout)
         return -towards_data.reshape(x.shape)

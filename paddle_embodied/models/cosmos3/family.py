@@ -31,7 +31,7 @@ from paddle_embodied.models.cosmos3.processing import (
 from paddle_embodied.nn.flow import shifted
 from paddle_embodied.robots.embodiment import Embodiment
 from paddle_embodied.robots.slots import SlotTable
-from paddle_embodied.robots.statistics import Statistics
+from paddle_embodied.robots.statistics import Statistics, Summaries
 from paddle_embodied.transforms.images import ColorJitter, Crop
 from paddle_embodied.transforms.vectors import Normalize, PadActions, pad_columns
 
@@ -63,6 +63,9 @@ class Cosmos3(Family[Cosmos3Config]):
     @property
     def restarted_layers(self) -> Sequence[str]:
         return ACTION_LAYERS if self.config.restart_action_layers else ()
+
+    def check_data(self, robot: Robot, summaries: Summaries) -> None:
+        robot.known_fps()
 
     def width_of(self, own: Embodiment, kind: str) -> int:
         """The state is one more row among the actions."""
@@ -136,7 +139,9 @@ class Cosmos3(Family[Cosmos3Config]):
         state = sample.state if config.use_state else None
         if state is not None:
             actions = np.concatenate([pad_columns(state[:1], self.width("action")), actions])
-        return Clip(latents, actions, state is not None, robot.action_dim, self.slot(robot.embodiment), robot.fps)
+        return Clip(
+            latents, actions, state is not None, robot.action_dim, self.slot(robot.embodiment), robot.known_fps()
+        )
 
     def _tokens(self, task: str, actions: int, embodiment: str) -> np.ndarray:
         text = prompt(caption(task, actions, self.robots[embodiment], self.configs[embodiment]))

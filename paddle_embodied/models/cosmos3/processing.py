@@ -170,12 +170,12 @@ def caption(task: str, actions: int, robot: Robot, config: Cosmos3Config) -> str
 
 def _sentence_caption(task: str, actions: int, robot: Robot, config: Cosmos3Config) -> str:
     height, width = Framing.of(robot, config).canvas
-    seconds = (actions + 1) / robot.fps
+    seconds = (actions + 1) / robot.known_fps()
     sentences = [
         task,
         _SEVERAL_VIEWS if len(robot.cameras) > 1 else "",
         config.view_description.strip(),
-        f"The video is {int(seconds):.1f} seconds long and is of {robot.fps:.0f} FPS.",
+        f"The video is {int(seconds):.1f} seconds long and is of {robot.known_fps():.0f} FPS.",
         f"This video is of {height}x{width} resolution.",
     ]
     return " ".join(text.removesuffix(".") + "." for text in sentences if text)
@@ -183,7 +183,7 @@ def _sentence_caption(task: str, actions: int, robot: Robot, config: Cosmos3Conf
 
 def _json_caption(task: str, actions: int, robot: Robot, config: Cosmos3Config) -> str:
     height, width = Framing.of(robot, config).canvas
-    seconds = (actions + 1) / robot.fps
+    seconds = (actions + 1) / robot.known_fps()
     rows = actions + 1 if config.use_state and robot.state_dim else actions
     step = {
         "time": "0:00-{}:{:02d}".format(*divmod(round(seconds), 60)),
@@ -194,7 +194,7 @@ def _json_caption(task: str, actions: int, robot: Robot, config: Cosmos3Config) 
         "cinematography": {"framing": f"{_SEVERAL_VIEWS} {config.view_description.strip()}".strip()},
         "actions": [step],
         "duration": f"{int(seconds)}s",
-        "fps": float(int(robot.fps)),
+        "fps": float(int(robot.known_fps())),
         "resolution": {"H": height, "W": width},
         "aspect_ratio": min(_NAMED_SHAPES, key=lambda name: abs(math.log(_NAMED_SHAPES[name] * height / width))),
     }

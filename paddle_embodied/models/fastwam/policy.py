@@ -111,9 +111,9 @@ class FastWamPolicy(FlowPolicy):
             "action": squared_error(velocity, actions.target, actions.weights),
         }
 
-    def same_times(self, sigma: float, samples: int) -> Tensor:
-        """The time features of samples that are all at one noise level."""
-        return time_input(time_features(np.full(samples, sigma), self.config.video.time_width))
+    def same_times(self, sigma: float) -> Tensor:
+        """One row of time features, which all samples share while they are sampled."""
+        return time_input(time_features(np.array([sigma], np.float64), self.config.video.time_width))
 
     def observe(self, batch: Observations) -> Observed:
         video_context, action_context = self.contexts(batch.prompts, reuse=True)
@@ -126,7 +126,7 @@ class FastWamPolicy(FlowPolicy):
         return Observed(action_context, batch.action_rows, lambda _: seen)
 
     def velocity(self, x: Tensor, t: float, context: Observed) -> Tensor:
-        tokens, times = x.reshape([-1, x.shape[-1]]), self.same_times(t, x.shape[0])
+        tokens, times = x.reshape([-1, x.shape[-1]]), self.same_times(t)
         return self.action_pass(tokens, times, context.prompts, context.layout, context.video_at(t)).reshape(x.shape)
 
     def imagine(self, batch: TrainingBatch, sample: Sample) -> list[Tensor]:
@@ -145,7 +145,7 @@ class _VideoSampler:
     def __init__(self, policy: FastWamPolicy, batch: Observations, context: Context) -> None:
         self.policy, self.batch, self.context = policy, batch, context
         self.levels = flow.schedule(policy.inference_steps, policy.config.video_shift).tolist()
-        clean = policy.same_times(0, len(batch.grids))
+        clean = policy.same_times(0)
         _, self.present = policy.video_pass(batch.present, clean, context, batch.present_rows, None, 0)
 
     def noise(self) -> Tensor:
@@ -154,7 +154,7 @@ class _VideoSampler:
         return paddle.concat([to_patches(noise[i, ..., : PATCH * columns]) for i, (_, columns) in enumerate(grids)])
 
     def future_pass(self, future: Tensor, sigma: float, needs_velocity: bool = True) -> tuple[Any, Cache]:
-        times, outputs = self.policy.same_times(sigma, len(self.batch.grids)), future.shape[0] if needs_velocity else 0
+        times, outputs = self.policy.same_times(sigma), future.shape[0] if needs_velocity else 0
         return self.policy.video_pass(future, times, self.context, self.batch.future_rows, self.present, outputs)
 
     def sample(self) -> Tensor:

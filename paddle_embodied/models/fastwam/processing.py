@@ -1,5 +1,6 @@
 """From samples to the frozen encoders' inputs, and from their features to FastWAM's batches."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -231,13 +232,18 @@ def observation_batch(
 ) -> Observations:
     prompts = _prompts(samples, config, state_width)
     passes = _passes(samples, config, prompts)
+
+    def at_one_time(part: Part, cached: Sequence[Part] = ()) -> TokenRows:
+        rows = passes.layout([part], cached)
+        return dataclasses.replace(rows, groups=np.zeros_like(rows.groups))
+
     return Observations(
         prompts,
         np.concatenate([_patches(sample, slice(1)) for sample in samples]),
         np.stack([noise.actions for noise in noises]),
         video_noise(samples, noises) if config.samples_video else None,
-        passes.layout([Part.PRESENT]),
-        passes.layout([Part.FUTURE], [Part.PRESENT]),
-        passes.layout([Part.ACTIONS], video_seen_by_actions(config)),
+        at_one_time(Part.PRESENT),
+        at_one_time(Part.FUTURE, [Part.PRESENT]),
+        at_one_time(Part.ACTIONS, video_seen_by_actions(config)),
         passes.grids,
     )

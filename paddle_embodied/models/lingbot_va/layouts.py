@@ -181,7 +181,6 @@ _PLAIN_WAN = (
     Fixed("qk_norm", "rms_norm_across_heads"),
     *(Fixed(key, None) for key in ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len")),
 )
-_DEFAULT_FPS = 30.0
 # The settings in which the authors' set-ups differ, with their names in wan_va/configs/.
 _IN_CODE = {
     "action_channels": "the authors' `used_action_channel_ids`",
@@ -221,9 +220,7 @@ class AuthorsLayout(Layout):
         else:
             missing["robot.statistics"] = 'a JSON file with their `norm_stat`: {"q01": [...], "q99": [...]}'
         cameras = dict.fromkeys(given.cameras or (), stated.image_size)
-        robot = Robot(
-            UNNAMED, cameras, given.state_dim or 0, len(channels), given.fps or _DEFAULT_FPS, takes_any_size=True
-        )
+        robot = Robot(UNNAMED, cameras, given.state_dim or 0, len(channels), given.fps, takes_any_size=True)
         for name in SUBFOLDERS:
             model |= encoder_settings(name, folder, request, None)
         return Published(

@@ -108,7 +108,9 @@ class Pi05Policy(FlowPolicy):
         return cache, x
 
     def observe(self, batch: Pi05Observations) -> Prefix:
-        return Prefix(batch, self._run_prefix(batch, needs_output=False)[0])
+        # All samples are at one time, so they share its row of the table. Given actions keep a row of their own.
+        shared = (batch.suffix_owners >= batch.noise.shape[0]).astype("int32")
+        return Prefix(dataclasses.replace(batch, suffix_owners=shared), self._run_prefix(batch, needs_output=False)[0])
 
     def _condition(self, time: Tensor) -> Tensor:
         return ops.activation(feed_forward(time, [self.time_mlp_in], "silu", self.time_mlp_out), "silu")
@@ -131,7 +133,7 @@ class Pi05Policy(FlowPolicy):
         return np.cumsum(steps, dtype=np.float32).tolist()
 
     def velocity(self, x: Tensor, t: float, context: Prefix) -> Tensor:
-        time = time_table(np.full(x.shape[0], t, np.float32), self.config)
+        time = time_table(np.array([t], np.float32), self.config)
         return self._run_expert(x, time_input(time), context)
 
     def prepared_for(self, batch: Pi05Observations, steering: Steering) -> Pi05Observations:

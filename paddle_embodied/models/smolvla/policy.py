@@ -178,7 +178,7 @@ class SmolVlaPolicy(FlowPolicy):
 
     def velocity(self, x: Tensor, t: float, context: Context) -> Tensor:
         features = time_features(np.array([t], np.float32), self.config.expert.width)
-        return self._run_expert(x, time_input(np.repeat(features, x.shape[0] * x.shape[1], axis=0)), context)
+        return self._run_expert(x, time_input(features).expand([x.shape[0] * x.shape[1], -1]), context)
 
     def forward(self, batch: TrainingBatch[Observations, Targets]) -> dict[str, Tensor]:
         seen, targets, text = batch.observations, batch.targets, batch.targets.text

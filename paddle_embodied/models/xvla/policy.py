@@ -131,7 +131,7 @@ class XvlaPolicy(nn.Layer):
         context, actions = self.observe(batch), paddle.zeros_like(batch.noise)
         times = np.linspace(1, 0, self.config.inference_steps, endpoint=False)
         for time, code in zip(times.tolist(), time_code(times, self.config.head.time_width), strict=True):
-            codes = time_input(np.tile(code, (*batch.noise.shape[:2], 1)))
+            codes = time_input(code).expand([*batch.noise.shape[:2], -1])
             actions = self.denoise(time * batch.noise + (1 - time) * actions, codes, context, batch)
         return actions * batch.continuous + functional.sigmoid(actions) * (1 - batch.continuous), None
 

@@ -81,7 +81,7 @@ class Device:
         """In this block matrix products run in `dtype` if the device has it, and long sums in float32."""
         if dtype == "bfloat16" and self.has_bfloat16():
             return self._bfloat16_autocast()
-        return precision.in_float32()
+        return precision.without_autocast()
 
     def _bfloat16_autocast(self) -> AbstractContextManager[Any]:
         return paddle.amp.auto_cast(dtype="bfloat16", custom_black_list=set(precision.SUMMING_OPERATIONS))

@@ -20,7 +20,7 @@ def _from_npy(content: bytes) -> np.ndarray:
         shape, is_fortran, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
     except (tokenize.TokenError, RecursionError, IndexError):
         raise ValueError("the header of an array is damaged") from None
-    values = np.frombuffer(content, wire.dense_dtype(dtype.str), offset=file.tell())
+    values = np.frombuffer(content, wire.plain_dtype(dtype.str), offset=file.tell())
     return values.reshape(shape, order="F" if is_fortran else "C")
 
 
@@ -35,7 +35,7 @@ def unpack(raw: bytes) -> tuple[Any, Encoding]:
         if b"nd" not in value:
             return value
         encoding = "msgpack_numpy"
-        values = np.frombuffer(value[b"data"], wire.dense_dtype(value[b"type"]))
+        values = np.frombuffer(value[b"data"], wire.plain_dtype(value[b"type"]))
         return values.reshape(value[b"shape"]) if value[b"nd"] else values.item()
 
     return wire.unpack(raw, decode), encoding

@@ -38,7 +38,6 @@ from paddle_embodied.robots.scaling import READS
 logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
-DEFAULT_FPS = 30.0  # the folder does not record its dataset's rate
 LIBERO_TAGS = ("libero_sim", "libero_panda")
 # NVIDIA's LIBERO data has the gripper from 0 (closed) to 1 (open), and its evaluation runs 8 actions of each chunk.
 _LIBERO = Conventions(gripper="openness", replan_steps=8)
@@ -104,7 +103,7 @@ class NvidiaLayout(WritableLayout):
             if tagged.frame_offsets != (0,):
                 caveats[tag] = f"It saw the frames {list(tagged.frame_offsets)}, and will see only frame 0."
         return origin.replace(
-            robots=[*origin.robots, *(Robot(tag, {}, 0, 0, DEFAULT_FPS) for tag in bare)],
+            robots=[*origin.robots, *(Robot(tag, {}, 0, 0, None) for tag in bare)],
             robot_settings={**origin.robot_settings, **bare},
             caveats=caveats,
         )
@@ -182,7 +181,7 @@ def _robot(tag: str, tagged: TaggedRobot, edge: int, request: Request, is_fine_t
         dict.fromkeys(cameras, (edge, edge)),
         width_of(tagged.state_groups),
         width_of(tagged.action_groups),
-        DEFAULT_FPS,
+        None,
         tagged.state_groups,
         tagged.action_groups,
         _LIBERO if tag in LIBERO_TAGS else Conventions(),

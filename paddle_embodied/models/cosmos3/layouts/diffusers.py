@@ -129,7 +129,7 @@ def _with_users_robot(base: Origin, request: Request) -> Origin:
         return dataclasses.replace(base, missing=missing)
     cameras = dict.fromkeys(given.cameras or (), (480, 640))  # only an example: `view_size` decides
     widths = (given.state_dim or 0, given.action_dim or 0)
-    robot = Robot(UNNAMED, cameras, *widths, given.fps or 0.0, takes_any_size=True)
+    robot = Robot(UNNAMED, cameras, *widths, given.fps, takes_any_size=True)
     summaries = unscaled(robot)
     if given.statistics:
         scalings = from_stats_file(given.statistics, dict.fromkeys(summaries, StoredScaling("QUANTILES")))

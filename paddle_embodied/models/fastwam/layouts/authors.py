@@ -32,7 +32,6 @@ _TASK = re.compile(r"(?:libero_(uncond|joint|idm)_2cam224|robotwin_(uncond|joint
 _NORMALIZER = Normalizer(
     1e-8, is_empty=lambda low, high: high - low < 1e-4, ends_of_empty=lambda low, _: (low - 1, low + 1)
 )
-_DEFAULT_FPS = 30.0
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class AuthorsLayout(Layout):
             missing["robot.statistics"] = f"the {_STATISTICS} that the policy was trained with"
         state_dim, action_dim = (len(summaries[kind].mean) if summaries else 0 for kind in ("state", "action"))
         views = dict.fromkeys(cameras, (224, 224))
-        robot = Robot(UNNAMED, views, state_dim, action_dim, given.fps or _DEFAULT_FPS, takes_any_size=True)
+        robot = Robot(UNNAMED, views, state_dim, action_dim, given.fps, takes_any_size=True)
         for name in ("vae", "text"):
             model |= encoder_settings(name, folder, request, None)
         video = request.run.video if isinstance(request.run, FastWamConfig) else None

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 _CONFIG = "config.json"  # openpi's converter writes it, and its loader does not read it
 _STATISTICS = "norm_stats.json"
-_CAMERA_SLOTS, _IMAGE_SIZE, _DEFAULT_FPS = 3, 224, 30.0
+_CAMERA_SLOTS, _IMAGE_SIZE = 3, 224
 _KEYS = {"state": "state", "action": "actions"}  # our name -> openpi's
 _NAMES = ("mean", "std", "q01", "q99")
 OPENPI = Normalizer(std_epsilon=1e-6, range_epsilon=1e-6)
@@ -242,7 +242,7 @@ def _robot(given: RobotSettings, summaries: Summaries, padded_width: int) -> Rob
         dict.fromkeys(given.cameras or (), (_IMAGE_SIZE, _IMAGE_SIZE)),
         given.state_dim or widths.get("state", 0),
         given.action_dim or widths.get("action", 0),
-        given.fps or _DEFAULT_FPS,
+        given.fps,
         conventions=given.conventions,
         takes_any_size=True,
     )

@@ -15,7 +15,7 @@ from paddle_embodied.models.xvla.processing import IMAGENET_MEAN, IMAGENET_STD
 
 _CONFIG, _IMAGE_CONFIG, _PROCESSOR_CONFIG = "config.json", "preprocessor_config.json", "processor_config.json"
 # These are constants of the authors' processor and clients.
-_VIEWS, _TEXT_TOKENS, _STEPS, _FPS = 3, 50, 10, 30.0
+_VIEWS, _TEXT_TOKENS, _STEPS = 3, 50, 10
 _BICUBIC = 3  # Pillow's number for the filter
 
 
@@ -54,7 +54,7 @@ class AuthorsLayout(Layout):
             dict.fromkeys(cameras, (side, side)),
             real_width if given.state_dim is None else given.state_dim,
             given.action_dim or real_width,
-            given.fps or _FPS,
+            given.fps,
             takes_any_size=True,
         )
         missing = {}
