@@ -89,7 +89,7 @@ def test_loongforges_strategies_are_stages(flags, stage, tmp_path, capsys):
 
 def test_a_flag_that_lacks_its_switch_is_warned_of(tmp_path, capsys):
     assert main([*DUMMY.format(tmp=tmp_path).split(), "--dry-run", "--lora-r", "4", "--num-samples", "50"]) == 0
-    assert capsys.readouterr().err == "Warning: Without --use-lora there is no use for --lora-r.\n"
+    assert capsys.readouterr().err == "Warning: --lora-r does nothing without --use-lora.\n"
 
 
 def test_the_dry_run_checks_local_weights_and_fetches_none(tiny_run, tmp_path, capsys, monkeypatch):

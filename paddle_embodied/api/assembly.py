@@ -83,10 +83,7 @@ def assemble(asked: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     mesh = ranks.mesh(training.hsdp_shard_size)
     _prepare_device(training)
     data = open_run_data(config, tokenizer, origin, is_first=ranks.rank == 0)
-    for sentence in unused_settings(
-        training, given_settings(asked)["training"] if asked.choices else None, bool(data.held_out)
-    ):
-        logger.warning(sentence)
+    warn_of_unused_settings(asked, training, validates=bool(data.held_out))
     policy = trainable_policy(data.family, training)
     scored = _episodes_to_score(data)
     preparing.enable_recomputation(policy, training)
@@ -111,6 +108,11 @@ def assemble(asked: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     if origin.resumed:
         trainer.restore(origin.resumed)
     return Run(data.config, given_model_settings(asked), folder, origin, data, batches, policy, trainer, mesh)
+
+
+def warn_of_unused_settings(asked: RunConfig, training: TrainingConfig, validates: bool) -> None:
+    for sentence in unused_settings(training, given_settings(asked)["training"] if asked.choices else None, validates):
+        logger.warning(sentence)
 
 
 def _prepare_device(training: TrainingConfig) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from paddle_embodied.api import policies
-from paddle_embodied.api.assembly import trainable_policy
+from paddle_embodied.api.assembly import trainable_policy, warn_of_unused_settings
 from paddle_embodied.api.configs import family_class
 from paddle_embodied.api.datasets import open_run_data, plan_model
 from paddle_embodied.api.dry_run import Activations, longest_batch, measure_activations
@@ -24,7 +24,7 @@ from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import EPISODES
 from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
-from paddle_embodied.data.mixture import robots_of, scan_datasets
+from paddle_embodied.data.mixture import readings_of, robots_of, scan_datasets
 from paddle_embodied.distributed.sharding.partition import BucketPlan, find_units, plan_buckets
 from paddle_embodied.ops import devices
 from paddle_embodied.training.preparing import recomputed_layers, sharding_stage, state_rules
@@ -63,6 +63,11 @@ def _model_and_batch(config: RunConfig, origin: Origin) -> tuple[Model, Batch | 
         with contextlib.suppress(UserError):
             return _model_for([Robot(config.data.embodiment or "robot", sizes, width, width, 15.0)], config, origin)
     raise UserError("These settings fit no common robot. Give the dry run your data with --dataset-path.")
+
+
+def _asks_for_validation(config: RunConfig) -> bool:
+    names_episodes = any(reading.validation_ids for reading in readings_of(config.data))
+    return bool(config.training.validation_episodes or names_episodes or getattr(config.data, "validation_path", None))
 
 
 def _check_pretrained(name: str, origin: Origin, policy: Any, model: Model) -> str:
@@ -150,6 +155,7 @@ def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
     on_accelerator = kind != "cpu"
     TRAINERS[config.training.trainer_type]  # an unknown one is an error here too
     training, origin = config.training, _local_origin(config)
+    warn_of_unused_settings(config, training, _asks_for_validation(config))
     family, batch = _model_and_batch(config, origin)
     policy = trainable_policy(family, training)
     start = [_check_pretrained(name, origin, policy, family)] if (name := training.pretrained_checkpoint) else []

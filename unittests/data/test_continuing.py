@@ -11,6 +11,7 @@ from paddle_embodied import UserError, load_config, train
 from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.api.inheriting import starting_origin
 from paddle_embodied.api.origin import resumed_origin
+from paddle_embodied.api.resuming import resumed_config
 from paddle_embodied.checkpoint.reading import Checkpoint
 from paddle_embodied.core.sample import Draw
 from unittests.data.recordings import JOINTS, numbers, picture, record, write
@@ -32,6 +33,10 @@ def as_version_1(folder, edit=lambda stored: None):
     return resumed_origin(Checkpoint(file.parent))
 
 
+def resumed_source(config, origin):
+    return open_run_data(resumed_config(config, origin, ranks=1), origin=origin).train
+
+
 def test_a_released_mixture_keeps_what_its_entries_inherited_and_its_orders(tmp_path, said):
     paths = [
         write(record("v2", [4], fps=fps, joints=JOINTS[::step]), tmp_path / f"{fps}")
@@ -44,7 +49,7 @@ def test_a_released_mixture_keeps_what_its_entries_inherited_and_its_orders(tmp_
         return load_config("pi05_tiny", *dotlist, output_dir=tmp_path / "run", **FLAGS)
 
     origin = as_version_1(train(config("data.match_datasets=false")).folder)
-    second = open_run_data(config(flip="none"), origin=origin).train.parts[1].scan.dataset
+    second = resumed_source(config(flip="none"), origin).parts[1].scan.dataset
     assert second.config.flip == "vertical"
     assert "goes on with flip=vertical" in said.text
     np.testing.assert_array_equal(second.episode(0).actions, numbers(0, range(4), "action")[:, ::-1])
@@ -57,10 +62,7 @@ def test_a_released_run_keeps_its_cameras(tmp_path):
     flags = {"dataset_path": path, "output_dir": tmp_path / "run", **FLAGS}
     folder = train(load_config("pi05_tiny", f"data.cameras={','.join(cameras)}", **flags)).folder
     origin = as_version_1(folder, lambda stored: stored["data"].update(cameras=None))
-    assert (
-        list(open_run_data(load_config("pi05_tiny", **flags), origin=origin).train.load(0, Draw(0, 0)).images)
-        == cameras
-    )
+    assert list(resumed_source(load_config("pi05_tiny", **flags), origin).load(0, Draw(0, 0)).images) == cameras
 
 
 def test_a_released_run_keeps_its_revision_its_instructions_and_its_lack_of_a_state(tmp_path, hub):
@@ -74,7 +76,7 @@ def test_a_released_run_keeps_its_revision_its_instructions_and_its_lack_of_a_st
     folder = train(load_config("pi05_tiny", "data.state_keys=[]", **flags)).folder
     hub.add("lab/set", write(record("v3", [9]), tmp_path / "tag"), "v3.0", "dataset")
     origin = as_version_1(folder, lambda stored: stored["data"].update(state_keys=None))
-    source = open_run_data(load_config("pi05_tiny", **flags), origin=origin).train
+    source = resumed_source(load_config("pi05_tiny", **flags), origin)
     sample = source.load(0, Draw(0, 0))
     assert (len(source), sample.state, sample.instruction) == (4, None, "put block 0 away")
 

@@ -40,17 +40,22 @@ class World:
             finish()
 
     def submit(self, function, *arguments):
-        future, outcome = concurrent.futures.Future(), self.ticks[min(len(self.calls), len(self.ticks) - 1)]
-        reply = function(*arguments)
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
+        future, self.call_ticks = concurrent.futures.Future(), 0
+        try:
+            reply = function(*arguments)
+        except UserError as error:
+            future.set_exception(error)
             return future
-        self.pending = (self.now + outcome / FPS, lambda: future.set_result(reply))
-        if function == self.infer:  # the stream waits for an episode's first call
-            self.sleep(outcome / FPS)
+        self.pending = (self.now + self.call_ticks / FPS, lambda: future.set_result(reply))
+        if not len(self.stream._chunk):  # the stream waits for a reset, and for an episode's first call
+            self.sleep(self.call_ticks / FPS)
         return future
 
     def infer(self, message):
+        self.call_ticks = self.ticks[min(len(self.calls), len(self.ticks) - 1)]
+        if isinstance(self.call_ticks, Exception):
+            self.calls.append(message)
+            raise self.call_ticks
         actions = message["state"] + 1.0 + np.arange(self.horizon)[:, None] + self.disagreement * len(self.calls)
         if "previous_actions" in message:
             actions[: message["delay"]] = message["previous_actions"][: message["delay"]]
@@ -91,7 +96,7 @@ def test_the_policy_is_sent_the_unplayed_rest_and_nothing_made_up():
 
 
 def test_the_first_slow_call_leaves_the_estimate():
-    world = World([300, 2.5, 4.5, 2.5])
+    world = World([90, 2.5, 4.5, 2.5])
     world.play(60)
     assert [call["delay"] for call in world.calls[1:5]] == [10, 2, 4, 4]
 
