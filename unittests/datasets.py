@@ -1,6 +1,7 @@
 """Small datasets whose every frame shows its own number."""
 
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +32,18 @@ def write_v3(path, lengths=(12, 9, 15), cameras=("front",), **options):
             writer.add_episode(
                 f"task {episode}", columns(first, length), dict.fromkeys(cameras, numbered_frames(first, length))
             )
+    return path
+
+
+def write_walks(path, numbers, edit=lambda number, columns: None, task=lambda number: "go"):
+    """Replaces the folder. A number always gives the same episode, a random walk of four joints."""
+    shutil.rmtree(path, ignore_errors=True)
+    with DatasetWriter(path, 10, "arm") as writer:
+        for number in numbers:
+            state = 0.1 * np.random.default_rng(number).normal(size=(12, 4)).cumsum(0)
+            walk = {"observation.state": state, "action": state + 0.01}
+            edit(number, walk)
+            writer.add_episode(task(number), walk, {"front": numbered_frames(12 * number, 12)})
     return path
 
 

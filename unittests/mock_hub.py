@@ -24,6 +24,7 @@ class MockHub:
     def __init__(self):
         self.revisions = {}  # (kind, repo) -> {revision or commit: (commit, folder)}
         self.gated = set()
+        self.busy = iter(())  # the statuses of the next answers. With None, there is no answer
         self.downloaded = []  # the files that were fetched whole
 
     def add(self, repo, folder, revision="main", kind="model"):
@@ -45,6 +46,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server.hub, urllib.parse.urlsplit(self.path).path
+        if (status := next(hub.busy, 200)) != 200:
+            return self.reply(status) if status else self.rfile.read()  # until the client hangs up
         asked = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         revisions = asked and hub.revisions.get((asked["kind"] or "model", asked["repo"]))
         if not revisions:

@@ -131,7 +131,7 @@ def _start(asked: RunConfig, folder: Path, ranks: World) -> tuple[RunConfig, Ori
         origin = resumed_origin(checkpoint)
         return resumed_config(asked, origin, ranks.size), origin
     training = asked.training
-    if asked.choices:
+    if asked.choices and asked.choices.usual_iters:
         training = fitted_schedule(training, given_settings(asked)["training"], asked.choices.usual_iters)
     return dataclasses.replace(asked, training=training), starting_origin(asked)
 
@@ -190,6 +190,8 @@ class Batches:
 def _open_batches(data: RunData, origin: Origin) -> Batches:
     pipeline = Pipeline(data.family, data.statistics, augmentation=data.config.data.augmentation)
     encoders = Encoders(data.family)
+    if origin.resumed:
+        encoders.locate_as_in(origin.resumed.path)
     if origin.folder and (changed := encoders.changed_since(origin.folder)):
         message = f"{origin.name} was trained with other weights in its frozen encoders: {brief(changed)}."
         require(not origin.resumed, f"{message} Restore those.")

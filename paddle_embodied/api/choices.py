@@ -103,7 +103,7 @@ def with_choices(saved: RunConfig, own: Sections) -> RunConfig:
         given["training"].setdefault("dataset_path", None)
     parts = [build(type(getattr(saved, name)), given[name], name, getattr(saved, name)) for name in SECTIONS]
     config = RunConfig(*parts)
-    return dataclasses.replace(config, choices=Choices(own, {}, config.to_dict(), saved.training.train_iters))
+    return dataclasses.replace(config, choices=Choices(own, {}, config.to_dict(), usual_iters=0))
 
 
 def given_settings(config: RunConfig) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Finds, identifies and loads a family's frozen encoders."""
 
 import collections
+import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -42,6 +43,7 @@ class Encoders(Mapping[str, Any]):
         self._layers: dict[str, Any] = {}
         self._memo: collections.OrderedDict[tuple[str, str], np.ndarray] = collections.OrderedDict()
         self._memo_bytes = 0
+        self._is_served, self._lent = placement is not None, set[str]()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.described)
@@ -53,6 +55,12 @@ class Encoders(Mapping[str, Any]):
         return name in self.described
 
     def __getitem__(self, name: str) -> Any:
+        """Whoever takes a served policy's encoder may write to its weights, so its features are no longer reused."""
+        if self._is_served:
+            self._lent.add(name)
+        return self._layer(name)
+
+    def _layer(self, name: str) -> Any:
         if name not in self._layers:
             layer, read = self._open(name)
             self.placement.fill(layer, read)
@@ -71,18 +79,20 @@ class Encoders(Mapping[str, Any]):
     def load(self) -> None:
         """Loads them all now, so that a fault in their files shows at once."""
         for name in self:
-            self[name]
+            self._layer(name)
 
     def features(self, pending: Pending) -> np.ndarray:
         key = pending.encoder, pending.key
-        if key in self._memo:
+        if key in self._memo and pending.encoder not in self._lent:
             self._memo.move_to_end(key)
             return self._memo[key]
         import paddle
 
         with paddle.no_grad(), self.placement.computing():
-            encoded = self.described[pending.encoder].encode(self[pending.encoder], pending.inputs)
+            encoded = self.described[pending.encoder].encode(self._layer(pending.encoder), pending.inputs)
             features = np.ascontiguousarray(encoded.astype("float32").contiguous().cpu().numpy())
+        if pending.encoder in self._lent:
+            return features
         self._memo[key] = features
         self._memo_bytes += features.nbytes
         while self._memo_bytes > MEMO_BYTES:
@@ -100,6 +110,12 @@ class Encoders(Mapping[str, Any]):
             for name, encoder in self.described.items()
         }
         return FeatureCache(Path(folder).expanduser().resolve(), identities)
+
+    def locate_as_in(self, saved: Path) -> None:
+        """A relative path that leads nowhere from this folder is taken as a checkpoint recorded it."""
+        for name, record in (_read_records(saved) if self.described else {}).items():
+            if (source := self.described[name].weights) and not Path(source).expanduser().exists():
+                self.described[name] = dataclasses.replace(self.described[name], weights=record["weights"])
 
     def changed_since(self, saved: Path) -> list[str]:
         """The encoders whose weights are not those that a checkpoint or export was trained with."""

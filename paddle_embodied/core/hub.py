@@ -165,9 +165,12 @@ class HubFolder(Folder):
                 snapshot = self._download([], revision, local_files_only=True)
             except hub.errors.LocalEntryNotFoundError:
                 raise error from None
+            files = LocalFolder(snapshot).files
+            if self.name.path and not any(f"{file}/".startswith(f"{self.name.path}/") for file in files):
+                raise
             cause = _status(error) or type(error).__name__
             logger.warning(f"The hub is out of reach ({cause}), so {repo} is read from its cache.")
-            return snapshot.name, dict.fromkeys(LocalFolder(snapshot).files, 0)
+            return snapshot.name, dict.fromkeys(files, 0)
         return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
     @contextlib.contextmanager

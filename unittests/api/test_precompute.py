@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,6 +140,13 @@ def test_replaced_encoder_weights_are_noticed_and_an_export_needs_none(tmp_path)
         api.load_policy(run)
     file.unlink()
     np.testing.assert_array_equal(api.load_policy(export).infer(OBSERVATION)["actions"], actions)
+
+
+def test_a_resume_from_another_folder_finds_the_encoders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    api.train(cosmos(write_vae(Path("vae.safetensors"), "first"), output_dir="run", train_iters=1, save_interval=1))
+    monkeypatch.chdir("run")
+    assert api.train(api.load_config(output_dir=".", resume=True, train_iters=2)).step == 2
 
 
 def test_bad_requests_are_explained(tmp_path):

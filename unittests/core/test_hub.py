@@ -1,5 +1,6 @@
 """Hub names, through the real client and a mock hub."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -67,6 +68,25 @@ def test_what_was_fetched_opens_offline(repository, hub, monkeypatch):
     np.testing.assert_array_equal(actions_of("lab/arm/late"), online)
     with pytest.raises(UserError, match="did not serve"):
         load_policy("lab/other")
+
+
+def test_a_busy_hub_is_asked_again(repository, hub, monkeypatch, caplog):
+    monkeypatch.setattr("paddle_embodied.core.hub.RETRY_PAUSES", (0, 0))
+    hub.busy = iter([429, 503])
+    np.testing.assert_array_equal(actions_of("lab/arm/late"), actions_of(repository / "late"))
+    assert "cache" not in caplog.text
+
+
+@pytest.mark.parametrize("status", [429, 503, None])
+def test_a_hub_that_stays_busy_leaves_the_cache_and_blames_no_name(repository, hub, monkeypatch, status):
+    online = actions_of("lab/arm/late")
+    monkeypatch.setattr("paddle_embodied.core.hub.RETRY_PAUSES", ())
+    monkeypatch.setattr("paddle_embodied.core.hub.LISTING_SECONDS", 30 if status else 0.2)
+    hub.busy = itertools.repeat(status)
+    np.testing.assert_array_equal(actions_of("lab/arm/late"), online)
+    for name in ("lab/other", "lab/arm/early"):
+        with pytest.raises(UserError, match="hub is busy.*Try again later"):
+            load_policy(name)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Datasets on the hub, through the real client and a mock on loopback."""
 
+import itertools
 import json
 
 import pytest
@@ -70,3 +71,15 @@ def test_what_was_downloaded_opens_offline(tmp_path, hub, monkeypatch):
     online = DatasetScan(open_dataset("lab/tagged"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert DatasetScan(open_dataset("lab/tagged")).key == online.key
+
+
+@pytest.mark.parametrize("revision", ["v3.0", "main"])
+def test_a_busy_hub_leaves_the_revision_that_was_read_before(tmp_path, hub, monkeypatch, revision):
+    monkeypatch.setattr("paddle_embodied.core.hub.RETRY_PAUSES", ())
+    hub.add("lab/set", write(record("v3", [3]), tmp_path / "main"), kind="dataset")
+    hub.add("lab/set", write(record("v3", [3, 3]), tmp_path / "newer"), revision, "dataset")
+    online = DatasetScan(open_dataset("lab/set"))
+    hub.busy = itertools.repeat(429)
+    assert DatasetScan(open_dataset("lab/set")).key == online.key
+    with pytest.raises(UserError, match=r"hub is busy \(429\)"):
+        open_dataset("lab/other")

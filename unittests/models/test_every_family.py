@@ -171,6 +171,23 @@ def test_what_serving_keeps_between_chunks_changes_no_action(robot_run):
     np.testing.assert_array_equal(with_kept, chunks_of(policy))
 
 
+def test_what_serving_keeps_follows_the_weights(robot_run):
+    def change(policy, part):
+        network = policy.policy
+        for parameter in (network.encoders[part] if part else network).parameters():
+            parameter.set_value(0.8 * parameter.numpy() + 0.01)
+
+    used = load_policy(robot_run)
+    parts, before = ["", *used.policy.encoders], chunks_of(used)
+    for count, part in enumerate(parts, 1):
+        fresh = load_policy(robot_run)
+        for earlier in parts[:count]:
+            change(fresh, earlier)
+        change(used, part)
+        assert not np.array_equal(before, before := chunks_of(used))
+        np.testing.assert_array_equal(before, chunks_of(fresh))
+
+
 def test_int8_weights_move_the_actions_a_little(robot_run, monkeypatch):
     monkeypatch.setattr(placing, "_LEAST_QUANTIZED", 16)
     exact = two_chunks(robot_run)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from unittests.launching import ROOT, finish, start
+
+RUN = ROOT / "unittests/formats/v2/run"
 _IMPORT_ALL = """
 import importlib, pkgutil, sys
 import paddle_embodied.cli.commands.eval, paddle_embodied.evaluation, paddle_embodied.serving.client
@@ -50,3 +53,10 @@ def test_the_client_and_eval_use_nothing_newer_than_python_3_10(client_files):
         if name in NEWER_THAN_3_10.get(module, ())
     ]
     assert newer == []
+
+
+@pytest.mark.parametrize("command", ["serve run", "train --model-name pi05_tiny"])
+def test_a_command_that_needs_paddle_says_so(command):
+    code = "import sys; sys.modules['paddle'] = None; from paddle_embodied.cli import main; sys.exit(main())"
+    status, output = finish(start([sys.executable, "-c", code, *command.replace("run", str(RUN)).split()]))
+    assert status == 1 and "a client's install lacks" in output and "Traceback" not in output, output

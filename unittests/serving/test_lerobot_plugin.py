@@ -44,9 +44,11 @@ def lerobot(tmp_path_factory):
     programs = Path(os.environ["PADDLE_EMBODIED_REFERENCE_ENV"]) / "bin"
     environment = {"PYTHONPATH": str(folder / "site"), "HF_HOME": str(folder), "PADDLE_EMBODIED_API_KEY": "secret"}
 
-    def run(program, *arguments):
+    def run(program, *arguments, status=0):
         command = [programs / program, *map(str, arguments)]
-        subprocess.run(command, env=os.environ | environment, cwd=folder, check=True, timeout=900)
+        done = subprocess.run(command, env=os.environ | environment, cwd=folder, stderr=subprocess.PIPE, timeout=900)
+        assert done.returncode == status, done.stderr.decode()
+        return done.stderr.decode()
 
     source = shutil.copytree(PLUGIN, folder / "source")  # pip builds inside the folder that it is given
     run("pip", "install", "-q", "--no-deps", "--target", folder / "site", source, "msgpack", "websockets")
@@ -129,3 +131,20 @@ def test_lerobot_rollout_drives_a_robot(lerobot, exchanges, tmp_path):
     assert len(played) > 50 and set(map(tuple, played)) <= predicted
     (_, old), (second, _) = exchanges[:2]
     assert tuple(second["previous_actions"][0]) in set(map(tuple, old))
+
+
+@needs_reference
+def test_joints_of_other_names_are_driven_only_once_they_are_paired(lerobot, exchanges, tmp_path):
+    log = tmp_path / "actions.jsonl"
+    rollout = ["lerobot-rollout", f"--policy.path={tmp_path / 'proxy'}", "--inference.type=sync", "--task=pick"]
+    rollout += ["--robot.discover_packages_path=mock_robot", "--robot.type=mock_arm", f"--robot.log={log}"]
+    rollout += ["--fps=10", "--duration=3", "--play_sounds=false", "--return_to_initial_position=false"]
+    run = arms.trained(tmp_path, joints=list("abcdef"), cameras=arms.CAMERAS[:1])
+    with serving(load_policy(run), api_key="secret") as server:
+        lerobot("python", "-m", "lerobot_policy_paddle_embodied", "--server", server.url, "--out", tmp_path / "proxy")
+        assert "in --policy.robot_joints" in lerobot(*rollout, status=1)
+        assert not exchanges and not log.exists()
+        lerobot(*rollout, f"--policy.robot_joints={json.dumps(arms.JOINTS)}")
+    (seen, chunk), first = exchanges[0], json.loads(log.read_text().splitlines()[0])
+    assert list(seen["state"]) == [5, 4, 3, 2, 1, 0]
+    assert [first[joint] for joint in arms.JOINTS] == chunk[0].tolist()

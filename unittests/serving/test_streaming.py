@@ -22,10 +22,10 @@ class World:
     Each chunk is also shifted by `disagreement` times its number, except where it is told to keep the old one.
     """
 
-    def __init__(self, ticks, horizon=20, chunking=GUIDED, disagreement=0, **options):
+    def __init__(self, ticks, horizon=20, chunking=GUIDED, disagreement=0, robots=None, **options):
         """`ticks` gives how long each call takes, or an error for it. The last one repeats."""
         self.ticks, self.horizon, self.disagreement = ticks, horizon, disagreement
-        self.metadata = {"real_time_chunking": chunking}
+        self.metadata = {"real_time_chunking": chunking, "robots": robots or {}}
         self.now, self.state, self.calls, self.pending, self.reconnections = 0.0, 0.0, [], None, 0
         self.stream = ActionStream(self, FPS, clock=self, **options)
         self.stream._worker = self
@@ -50,6 +50,9 @@ class World:
         if not len(self.stream._chunk):  # the stream waits for a reset, and for an episode's first call
             self.sleep(self.call_ticks / FPS)
         return future
+
+    def shutdown(self, wait):
+        pass
 
     def infer(self, message):
         self.call_ticks = self.ticks[min(len(self.calls), len(self.ticks) - 1)]
@@ -172,6 +175,49 @@ def test_max_step_limits_every_action_from_the_state_on():
         World([2], max_step=[1, 1]).play(1)
 
 
+def test_clipping_is_counted_and_reported(caplog):
+    world = World([2], horizon=40, max_step=1.5)
+    world.play(10)
+    assert world.stream.clipped_ticks == 0 and not caplog.text
+    world = World([2], horizon=40, max_step=0.5)
+    with world.stream:
+        world.play(10)
+    assert world.stream.clipped_ticks == 10
+    assert "clips dimensions 0" in caplog.text and "10 of 10 ticks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ticks", "options"), [(4 * FPS, {}), (FPS, {"max_lag": 0.5}), (4 * FPS, {"when_late": "hold"})]
+)
+def test_a_first_chunk_that_is_stale_is_not_played(ticks, options):
+    world = World([ticks, 2], **options)
+    with pytest.raises(PolicyLate, match="first chunk"):
+        world.play(1)
+    world.state = 100.0
+    assert list(world.play(2)) == [101, 102]
+
+
+def test_named_joints_hold_their_pose_while_the_first_chunk_is_stale():
+    world = World([4 * FPS, 2], robots={"arm": {"state_names": ["x"], "action_names": ["x"]}}, when_late="hold")
+    world.state = 7.0
+    assert world.play(1) == 7 and world.stream.is_holding
+    assert world.play(1) == 8 and not world.stream.is_holding
+
+
+def test_a_restart_between_episodes_goes_unnoticed_and_keeps_the_seed():
+    world = World([ServerUnreachable("Gone."), 2])
+    world.stream.reset(seed=7)
+    world.seed = None
+    assert list(world.play(2)) == [1, 2]
+    assert (world.reconnections, world.seed) == (1, 7)
+
+
+def test_the_call_that_reconnects_leaves_the_estimate():
+    world = World([2, ServerUnreachable("Gone."), 15, 2], when_late="hold")
+    world.play(100)
+    assert world.stream.delay < 3 and not world.stream.is_holding
+
+
 def test_when_the_next_chunk_is_asked_for():
     def states_of_calls(**options):
         world = World([1], horizon=40, **options)
@@ -243,6 +289,25 @@ def test_a_step_does_not_wait_for_the_policys_thread():
         assert [stream.step({"first": step == 0}).sum() for step in range(8)] == [2] * 8
         assert not stream._call.reply.done()
         release.set()
+
+
+def test_a_reset_waits_for_the_call_that_is_under_way():
+    class Policy:
+        def infer(self, message):
+            assert "first" in message or release.wait(60)
+            order.append("infer")
+            return {"actions": np.ones((8, 2))}
+
+        def reset(self, seed):
+            order.append("reset")
+
+    release, order = threading.Event(), []
+    with ActionStream(Policy(), 30, clock=StoppedClock(), replan_steps=1) as stream:
+        stream.step({"first": True})
+        stream.step({})
+        threading.Timer(0.1, release.set).start()
+        stream.reset()
+    assert order == ["infer", "infer", "reset"]
 
 
 def test_a_real_policy_streams_alike_in_process_and_over_the_wire(tiny_run):

@@ -5,7 +5,10 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from paddle_embodied import load_config, train
+from paddle_embodied.checkpoint.reading import Checkpoint, list_checkpoints
 from unittests.launching import report_cases, run_cases
 
 
@@ -15,6 +18,15 @@ def metrics(folder):
 
 def curves(folder):
     return [[row["loss"], row["grad_norm"]] for row in metrics(folder)]
+
+
+def saved_steps(folder):
+    return [Checkpoint(path).step for path in list_checkpoints(folder)]
+
+
+def last_weights(folder, averaged=False):
+    checkpoint = Checkpoint(list_checkpoints(folder)[-1], averaged)
+    return {name: np.asarray(checkpoint.read(name), np.float32) for name in checkpoint.shapes}
 
 
 def run(source, dotlist, flags):
