@@ -178,7 +178,7 @@ def _warn_of_wrist_view(robot: Robot) -> None:
 
 def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: bool) -> RunData:
     parts = scan_datasets(asked.data, asked.training, origin.robots, bool(origin.resumed))
-    report_warnings(parts)
+    report_warnings(parts, family_class(asked.model.model_type).reads_text)
     config, planned, matches = plan_model(asked, robots_of(parts), origin, tokenizer)
     if all(part.scan.dataset.config.cameras is None for part in parts):
         for item in matches:

@@ -58,6 +58,8 @@ def longest_batch(model: Model) -> Batch:
         frame_valid=np.ones(len(window.frames), bool),
         action_valid=np.ones(len(window.actions), bool),
         extras={"window": window},
+        state_valid=np.ones(len(window.states), bool),
+        present_row=window.present_row,
     )
     statistics = {name: _statistics(other, len(window.actions)) for name, other in family.robots.items()}
 

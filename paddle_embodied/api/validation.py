@@ -59,18 +59,16 @@ class ActionErrors:
         place = self.source.place(index)
         robot, dataset = self.source.family.robots[place.scan.robot.embodiment], place.scan.dataset
         episode, sample = dataset.episode(place.episode), self.source.load(index, Draw(0, 0), with_images=False)
-        images = {camera: episode.frames(camera, [place.step])[0] for camera in dataset.cameras}
-        states = place.scan.rows("states", place.episode, np.array([place.step]))
+        seen = self.runner.lookback(robot).gather(
+            place.step,
+            lambda steps: dict.fromkeys(robot.active_cameras) | episode.views(steps),
+            lambda steps: place.scan.rows("states", place.episode, np.array(steps)),
+            last_call=place.step - 1,
+        )
         session = self.runner.session()
         session.reset(seed=index)
-        return session.prepare(
-            {
-                "images": dict.fromkeys(robot.active_cameras) | images,
-                "state": None if states is None else states[0],
-                "prompt": advantage.split(sample.instruction)[0],
-                "embodiment": robot.embodiment,
-            }
-        )
+        prompt = advantage.split(sample.instruction)[0]
+        return session.prepare(seen | {"prompt": prompt, "embodiment": robot.embodiment})
 
     def _errors(self, index: int, predicted: np.ndarray) -> np.ndarray:
         """Up to the end of the episode."""

@@ -94,7 +94,8 @@ def _download(folder: Folder) -> Path:
 
 def write_description(folder: Path, config: RunConfig, model: Model, history: Origin, layout: str = "native") -> None:
     """`history` gives the episodes and slots that were trained. `layout` is "upstream" if the tensors' names are."""
-    model.tokenizer.save(folder / "tokenizer")
+    if model.reads_text:
+        model.tokenizer.save(folder / "tokenizer")
     statistics = {
         name: {kind: item.with_scales() for kind, item in own.items()} for name, own in model.statistics.items()
     }

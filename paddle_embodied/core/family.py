@@ -29,6 +29,10 @@ class Family(Model[Config], EpisodeProcessor):
         for name, own in self.embodiments.items():
             has_camera = own.robot.cameras or not self.needs_camera
             require(has_camera, f"{self.config.model_type} needs a camera, and '{name}' has none.")
+            require(
+                own.robot.cameras or own.robot.state_dim,
+                f"'{name}' has no camera and no state, so its policy would be blind. Set data.cameras or state_keys.",
+            )
             own.transforms()
             for kind, key in sorted(self.width_settings.items()):
                 require(

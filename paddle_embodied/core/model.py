@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from paddle_embodied.core.chunking import Chunking
 from paddle_embodied.core.config import DataConfig, ModelConfig
 from paddle_embodied.core.encoders import Encoder
-from paddle_embodied.core.errors import UserError, brief
+from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.layouts import Layout
 from paddle_embodied.core.processors import EPISODES, EpisodeProcessor, Processor
 from paddle_embodied.core.sample import Robot
@@ -77,6 +77,7 @@ class Model(abc.ABC, Generic[Config]):
     sample_kinds: ClassVar[tuple[str, ...]]  # what it learns from: EPISODES, CONVERSATIONS
     layouts: ClassVar[Sequence[Layout]] = ()  # other projects' policy folders that it reads or writes
     steps_setting: ClassVar[str] = "inference_steps"  # the field of its config that --steps sets
+    reads_text: ClassVar[bool] = True  # if not, it has no tokenizer, and needs no instructions and no prompt
 
     def __init__(self, config: Config, robots: Sequence[Embodiment | Robot], tokenizer_source: Any = None) -> None:
         """A bare `Robot` is a new one, and takes its settings from the config."""
@@ -91,6 +92,10 @@ class Model(abc.ABC, Generic[Config]):
             (self.config,) = self.configs.values()
         RobotKeys(type(config), dataclasses.asdict(config)).check_names(self.robots)
         self.tokenizer_source = config.tokenizer if tokenizer_source is None else tokenizer_source
+        require(
+            self.reads_text or (config.tokenizer == "builtin" and not config.advantage_guidance),
+            f"{config.model_type} reads no text. Leave out model.tokenizer and model.advantage_guidance.",
+        )
         self.check_robots()
         self.check()
 

@@ -68,9 +68,13 @@ class EpisodeProcessor(Processor):
         """For `precompute`: all that `window` can return. Override this if the choice of frames is random."""
         return [self.window(robot, steps_left, np.random.default_rng(0))]
 
+    def served_window(self, robot: Robot) -> Window:
+        """The frames and states that a served policy gets. Override this if `window` picks earlier ones at random."""
+        return self.window(robot, _FAR_FROM_THE_END, np.random.default_rng(0)).past()
+
     def horizon(self, robot: Robot) -> int:
-        """Actions in a predicted chunk. A streaming policy's chunks may differ from this."""
-        return len(self.window(robot, _FAR_FROM_THE_END, np.random.default_rng(0)).actions)
+        """Actions in a predicted chunk, which starts at the present. A streaming policy's chunks may differ."""
+        return sum(step >= 0 for step in self.served_window(robot).actions)
 
     def min_steps(self, robot: Robot) -> int:
         """A sample starts only where this many steps are left."""
@@ -78,7 +82,7 @@ class EpisodeProcessor(Processor):
 
     def cost(self, robot: Robot, window: Window) -> float:
         """Relative work for one sample. The sampler evens it out over the ranks."""
-        return float(len(robot.cameras) * len(window.frames))
+        return float(max(1, len(robot.cameras) * len(window.frames)))
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str] | None:
         """Height, width and method that every frame is brought to first. This is what the frame cache stores."""

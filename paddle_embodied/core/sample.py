@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
+import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -21,13 +22,21 @@ class Sample:
     """One time window. Replaced, never edited."""
 
     images: Mapping[str, np.ndarray] = field(default_factory=dict)  # camera -> RGB [T, H, W, 3] in 0..255
-    state: np.ndarray | None = None  # [S, D]; row 0 is the present
+    state: np.ndarray | None = None  # [S, D], a row for each of the window's `states`
     actions: np.ndarray | None = None  # [A, D]; None when serving
     instruction: str = ""
     embodiment: str = ""
     frame_valid: np.ndarray | None = None  # [T]; False outside the episode, where the nearest frame repeats
     action_valid: np.ndarray | None = None  # [A], likewise
     extras: Mapping[str, Any] = field(default_factory=dict)
+    state_valid: np.ndarray | None = None  # [S], as `frame_valid`
+    present_row: int = 0  # of `state`
+
+    @property
+    def present_state(self) -> np.ndarray:
+        """[D]. Relative actions start from this."""
+        assert self.state is not None
+        return self.state[self.present_row]
 
     @property
     def has_targets(self) -> bool:
@@ -49,11 +58,27 @@ class Sample:
 
 @dataclass(frozen=True)
 class Window:
-    """Which steps make a sample, as offsets from its first step."""
+    """Which steps make a sample, as offsets from the present. A served policy gets the frames and states up to 0."""
 
     frames: tuple[int, ...] = (0,)
     states: tuple[int, ...] = (0,)
     actions: tuple[int, ...] = (0,)
+
+    @property
+    def present_row(self) -> int:
+        return self.states.index(0) if 0 in self.states else 0
+
+    def past(self) -> "Window":
+        """Without the frames and states that a robot has yet to see."""
+        frames, states = (tuple(step for step in own if step <= 0) or (0,) for own in (self.frames, self.states))
+        return Window(frames, states, self.actions)
+
+
+def steps_at(step: int, offsets: Sequence[int], length: int = sys.maxsize) -> tuple[np.ndarray, np.ndarray]:
+    """The steps of an episode that stand for these offsets, and whether each is real. Outside, the nearest repeats."""
+    wanted = step + np.array(offsets, int)
+    inside = np.minimum(np.maximum(wanted, 0), length - 1)
+    return inside, inside == wanted
 
 
 @dataclass(frozen=True)

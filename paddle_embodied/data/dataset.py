@@ -58,6 +58,10 @@ class Episode:
     def instruction(self) -> str:
         return self.instructions[0]
 
+    def views(self, indices: Sequence[int]) -> dict[str, np.ndarray]:
+        """The `frames` of every camera."""
+        return {camera: self.frames(camera, indices) for camera in self.dataset.cameras}
+
     def frames(self, camera: str, indices: Sequence[int]) -> np.ndarray:
         """uint8 RGB [len(indices), H, W, 3], decoded in one pass whatever the order."""
         config = self.dataset.config

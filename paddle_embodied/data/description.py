@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from paddle_embodied.core.config import DataConfig
-from paddle_embodied.core.errors import brief
+from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.data import agreement
 from paddle_embodied.data.marks import check_settings, report_marks
@@ -14,16 +14,21 @@ from paddle_embodied.data.windows import Part, Windows
 
 logger = logging.getLogger(__name__)
 
+_TEXT_SETTINGS = ("instruction", "instruction_key", "advantage_key")
 _CHEAP_KEYFRAME_INTERVAL = 8  # up to this, decoding one frame costs little more than decoding in order
 _USABLE_SHARE = 0.7  # of the cache. The rest is for eviction in batches, and for clips that reach past their stretch
 
 
-def report_warnings(parts: Sequence[Part]) -> None:
+def report_warnings(parts: Sequence[Part], reads_text: bool) -> None:
     """Before the model is built, since they may explain why it refuses the data. Each is given once."""
     datasets_by_warning: dict[str, list[str]] = {}
     for part in parts:
+        for key in _TEXT_SETTINGS:
+            is_set = getattr(part.scan.dataset.config, key) is not None
+            require(reads_text or not is_set, f"This model reads no text, so data.{key} does nothing. Leave it out.")
         for warning in part.scan.warnings:
-            datasets_by_warning.setdefault(warning, []).append(part.scan.dataset.name)
+            if reads_text or not any(f"data.{key}" in warning for key in _TEXT_SETTINGS):
+                datasets_by_warning.setdefault(warning, []).append(part.scan.dataset.name)
     for warning, names in datasets_by_warning.items():
         logger.warning(f"{brief(names, 4)}: {warning}")
     for warning in agreement.differences([part.scan for part in parts]):

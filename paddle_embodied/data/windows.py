@@ -11,7 +11,7 @@ from paddle_embodied.core import advantage
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.processors import EpisodeProcessor
 from paddle_embodied.core.ranges import offsets
-from paddle_embodied.core.sample import Draw, Sample, Window
+from paddle_embodied.core.sample import Draw, Sample, Window, steps_at
 from paddle_embodied.data.frame_cache import FrameCache, Stream
 from paddle_embodied.data.marks import Marks
 from paddle_embodied.data.scan import DatasetScan
@@ -101,8 +101,9 @@ class Windows:
     def load(self, index: int, draw: Draw, with_images: bool = True) -> Sample:
         place = self.place(index)
         scan, window = place.scan, self._window(place, draw)
-        frames, frame_valid = _steps(place, window.frames)
-        actions, action_valid = _steps(place, window.actions)
+        frames, frame_valid = steps_at(place.step, window.frames, place.length)
+        states, state_valid = steps_at(place.step, window.states, place.length)
+        actions, action_valid = steps_at(place.step, window.actions, place.length)
         tasks = scan.rows("tasks", place.episode, np.array([place.step]))
         assert tasks is not None
         robot, images = self.family.robots[scan.robot.embodiment], {}
@@ -112,13 +113,15 @@ class Windows:
                 images[camera] = self.cache.frames(stream, frames.tolist(), place.step)
         sample = Sample(
             images=images,
-            state=scan.rows("states", place.episode, _steps(place, window.states)[0]),
+            state=scan.rows("states", place.episode, states),
             actions=scan.rows("actions", place.episode, actions),
             instruction=scan.instructions[tasks[0, 0]],
             embodiment=robot.embodiment,
             frame_valid=frame_valid,
             action_valid=action_valid,
             extras={"dataset": scan.key, "episode": place.episode, "step": place.step, "window": window},
+            state_valid=state_valid,
+            present_row=window.present_row,
         )
         return sample if place.marks is None else self._marked(sample, place, place.marks, actions, draw)
 
@@ -136,9 +139,3 @@ class Windows:
 
     def _shows_label(self, place: Place, draw: Draw) -> bool:
         return draw.rng("advantage").random() >= place.scan.dataset.config.advantage_dropout
-
-
-def _steps(place: Place, wanted: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    steps = place.step + np.array(wanted, int)
-    inside = np.minimum(np.maximum(steps, 0), place.length - 1)
-    return inside, inside == steps

@@ -104,6 +104,10 @@ class Benchmark(abc.ABC, Generic[Chosen]):
     def observe(self) -> Observation:
         """Called only when a frame is needed, since rendering is the slow part."""
 
+    def picture(self, seen: Observation) -> np.ndarray:
+        """The frame that a replay shows for the present observation."""
+        return next(iter(seen.images.values()))
+
     def prepare_chunk(self, actions: np.ndarray) -> np.ndarray:
         """Sees each chunk whole, before its first action is run."""
         return actions

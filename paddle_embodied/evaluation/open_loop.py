@@ -35,19 +35,17 @@ class Prediction(NamedTuple):
     chunk_starts: list[int]
 
 
-def predict_episode(adapter: PolicyAdapter, episode: Any, cameras: Sequence[str]) -> Prediction:
-    """The policy sees the recorded observation where each chunk starts."""
+def predict_episode(adapter: PolicyAdapter, episode: Any) -> Prediction:
+    """Where each chunk starts, the policy sees what was recorded up to there."""
     adapter.policy.reset(adapter.protocol.seed)
     chunks, starts, previous, step = [], [], -1, 0
     replan_steps = None if adapter.streams else adapter.protocol.replan_steps
+    states = np.zeros((len(episode), 0)) if episode.states is None else episode.states
     while step < len(episode):
-        steps = range(previous + 1 if adapter.streams else step, step + 1)  # a streaming policy sees every frame
-        frames = {camera: episode.frames(camera, steps) for camera in cameras}
-        state = np.zeros(0) if episode.states is None else episode.states[step]
-        views = ({camera: frames[camera][i] for camera in cameras} for i in range(len(steps)))
-        seen = [Observation(images, state, episode.instructions[step]) for images in views]
-        adapter.check(seen[-1], episode.actions.shape[1])
-        chunks.append(adapter.plan(seen, "")[:replan_steps])
+        seen = adapter.lookback.gather(step, episode.views, lambda steps: states[steps], previous)
+        recorded = Observation(seen["images"], seen["state"], episode.instructions[step])
+        adapter.check(recorded, episode.actions.shape[1])
+        chunks.append(adapter.plan(seen | adapter.translate(recorded, ""))[:replan_steps])
         starts.append(step)
         previous, step = step, step + len(chunks[-1])
     return Prediction(np.concatenate(chunks)[: len(episode)], starts)
@@ -78,7 +76,7 @@ def _score(comparison: Comparison) -> tuple[list[dict[str, Any]], list[dict[str,
     sections: list[dict[str, Any]] = []
     for id in tqdm(comparison.episodes, unit="episode", disable=None):
         episode = comparison.dataset.episode(id)
-        predicted, starts = predict_episode(comparison.adapter, episode, comparison.dataset.cameras)
+        predicted, starts = predict_episode(comparison.adapter, episode)
         recorded, holding = episode.actions, holding_errors(episode, comparison.dataset, starts)
         errors = {
             "mean_absolute_error": np.abs(predicted - recorded).mean(),

@@ -16,6 +16,7 @@ from paddle_embodied.core.settings import build, setting
 from paddle_embodied.evaluation.benchmark import Benchmark, Observation, Status, TrainedRobot
 from paddle_embodied.evaluation.playback import Chunk, Chunking, Playback
 from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.serving.history import History, Lookback
 from paddle_embodied.serving.keys import pair_cameras
 from paddle_embodied.transforms.encoding import write_video
 
@@ -65,7 +66,12 @@ class PolicyAdapter:
         if self.embodiment not in robots:
             raise unknown("embodiment", self.embodiment, robots)
         self.robot = _trained_robot(robots[self.embodiment])
-        self.streams = policy.metadata.get("streams", False)
+        self.lookback = Lookback.from_metadata(policy.metadata, self.embodiment)
+        self.streams = self.lookback.streams
+        require(
+            policy.metadata.get("takes_prompt", True) or not protocol.instructions,
+            "This policy reads no text. Leave --instructions out.",
+        )
         require(
             not (self.streams and protocol.replan_steps),
             "This policy remembers whole chunks as carried out. Leave --replan-steps out.",
@@ -93,20 +99,19 @@ class PolicyAdapter:
 
     def check(self, observation: Observation, action_dim: int) -> None:
         self.pairs(observation)
-        robot, state_dim = self.robot, len(observation.state)
+        robot, state_dim = self.robot, np.shape(observation.state)[-1]
         require(
             robot.state_dim in (0, state_dim) and robot.action_dim == action_dim,
             f"The policy has {robot.state_dim} state and {robot.action_dim} action dimensions, and "
             f"{self.protocol.benchmark} has {state_dim} and {action_dim}. Use a policy trained on this benchmark.",
         )
 
-    def plan(self, seen: list[Observation], task: str, previous: np.ndarray | None = None) -> np.ndarray:
-        now, pairs = seen[-1], self.pairs(seen[-1])
-        images: dict[str, Any] = dict.fromkeys(self.robot.cameras)
-        for camera, view in pairs.items():
-            images[camera] = np.stack([item.images[view] for item in seen]) if self.streams else now.images[view]
-        prompt = self.protocol.instructions.get(task, now.prompt)
-        observation = {"images": images, "state": now.state, "prompt": prompt, "embodiment": self.embodiment}
+    def translate(self, seen: Observation, task: str) -> dict[str, Any]:
+        views = {camera: seen.images[view] for camera, view in self.pairs(seen).items()}
+        images, prompt = dict.fromkeys(self.robot.cameras) | views, self.protocol.instructions.get(task, seen.prompt)
+        return {"images": images, "state": seen.state, "prompt": prompt, "embodiment": self.embodiment}
+
+    def plan(self, observation: dict[str, Any], previous: np.ndarray | None = None) -> np.ndarray:
         if previous is not None:
             observation |= {"previous_actions": previous, "delay": self.protocol.delay_steps}
         actions = self.policy.infer(observation)["actions"]
@@ -119,10 +124,6 @@ def episode_seed(protocol: Protocol, task: str, episode: int) -> int:
     return int(seeded(protocol.seed, task, episode).integers(2**31))
 
 
-def _main_view(observation: Observation) -> np.ndarray:
-    return next(iter(observation.images.values()))
-
-
 def play(world: Benchmark, adapter: PolicyAdapter, task: str, episode: int, video: Path | None) -> dict[str, Any]:
     """Runs an episode that has been started, and returns its outcome. The video has a frame for each observation."""
     seed = episode_seed(adapter.protocol, task, episode)
@@ -130,15 +131,13 @@ def play(world: Benchmark, adapter: PolicyAdapter, task: str, episode: int, vide
     # A streaming policy remembers its whole chunk as executed, so all of it must run.
     replan_steps = None if adapter.streams else adapter.protocol.replan_steps or world.replan_steps
     endings = (Status.FAILURE, Status.SUCCESS) if world.stops_at_success else (Status.FAILURE,)
-    seen: list[Observation] = []
+    history, sees_all = History(adapter.policy), adapter.lookback.watches_every_step
     frames, latencies = [], []
 
     def ask(previous: np.ndarray | None) -> Chunk:
-        adapter.check(seen[-1], world.action_dim)
         started = time.perf_counter()
-        predicted = adapter.plan(seen, task, previous)
+        predicted = adapter.plan(history.observation(), previous)
         latencies.append(time.perf_counter() - started)
-        seen.clear()
         return Chunk(predicted, world.prepare_chunk(np.array(predicted, np.float64)))
 
     protocol = adapter.protocol
@@ -148,15 +147,18 @@ def play(world: Benchmark, adapter: PolicyAdapter, task: str, episode: int, vide
         if status == Status.NEW_INSTRUCTION:
             adapter.policy.reset(seed + steps)
             playback.restart()
-            seen.clear()
-        if playback.asks_now or adapter.streams:
-            seen.append(world.observe())
+            history.reset()
+        if playback.asks_now or sees_all:
+            seen = world.observe()
+            adapter.check(seen, world.action_dim)
+            history.add(adapter.translate(seen, task))
             if video:
-                frames.append(_main_view(seen[-1]))
+                frames.append(world.picture(seen))
         status = world.step(playback.next_action())
         steps += 1
     if video:
-        write_video(video, [*frames, _main_view(world.observe())], min(30, world.fps / (replan_steps or 1)))
+        fps = world.fps if sees_all else world.fps / (replan_steps or 1)
+        write_video(video, [*frames, world.picture(world.observe())], min(30, fps))
     return {
         "success": status == Status.SUCCESS,
         "steps": steps,

@@ -13,9 +13,10 @@ from websockets.sync.client import connect
 
 from paddle_embodied.core.errors import ServerUnreachable, UserError, brief, require
 from paddle_embodied.serving import wire
+from paddle_embodied.serving.history import History
 from paddle_embodied.serving.streaming import ActionStream, PolicyLate
 
-__all__ = ["ActionStream", "PolicyClient", "PolicyLate", "ServerUnreachable"]
+__all__ = ["ActionStream", "History", "PolicyClient", "PolicyLate", "ServerUnreachable"]
 _MAX_REPLY_BYTES = 1 << 28
 
 

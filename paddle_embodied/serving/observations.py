@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from paddle_embodied.core.errors import UserError, brief, require, unknown
-from paddle_embodied.core.sample import Robot, Sample
+from paddle_embodied.core.sample import Robot, Sample, Window, steps_at
 from paddle_embodied.robots.statistics import Summary
+from paddle_embodied.serving.history import Lookback
 from paddle_embodied.transforms.images import fit_inside
 
 KEYS = ("images", "state", "prompt", "embodiment", "previous_actions", "delay", "subtask")
@@ -21,6 +22,7 @@ MAX_IMAGE_SIDE = 8192
 MAX_FRAMES = 256
 MAX_DECODED_BYTES = 1 << 28  # of one camera's JPEG frames
 _SAME_PROPORTIONS = 0.97
+_KEEP_HISTORY = "`History` and `ActionStream` keep them, if given the observation of every step."
 
 
 def check_keys(observation: Any) -> None:
@@ -30,6 +32,13 @@ def check_keys(observation: Any) -> None:
     for key in observation:
         if key not in KEYS and difflib.get_close_matches(str(key)[:80].lower(), absent, cutoff=0.8):
             raise unknown("key in the observation:", str(key)[:80], absent)
+
+
+def default_prompt_for(runner: Any, given: str | None) -> str | None:
+    if getattr(runner, "metadata", {}).get("takes_prompt", True):
+        return given
+    require(given is None, "This policy reads no text. Leave --default-prompt out.")
+    return ""
 
 
 def with_prompt(observation: Mapping[str, Any], default: str | None) -> Mapping[str, Any]:
@@ -57,26 +66,64 @@ def choose_robot(robots: Mapping[str, Robot], name: Any) -> Robot:
     return robots[name]
 
 
-def to_sample(observation: Mapping[str, Any], robot: Robot, keeps_all_frames: bool) -> Sample:
+def to_sample(observation: Mapping[str, Any], robot: Robot, window: Window, streams: bool) -> Sample:
+    """It has the steps of `window` in that order, as a training sample would."""
     prompt = observation.get("prompt")
     require(isinstance(prompt, str), "The observation needs a `prompt`: the instruction, as text.")
     require(len(str(prompt)) <= MAX_PROMPT_CHARACTERS, f"The prompt is over {MAX_PROMPT_CHARACTERS} characters.")
     subtask = observation.get("subtask")
     is_text = isinstance(subtask, str) and len(subtask) <= MAX_PROMPT_CHARACTERS
     require(subtask is None or is_text, f"`subtask` must be text of at most {MAX_PROMPT_CHARACTERS} characters.")
-    images = _images(observation.get("images"), robot)
-    if not keeps_all_frames:
-        images = {camera: frames[-1:] for camera, frames in images.items()}
-    state = _state(observation.get("state"), robot)
-    return Sample(images, state, None, str(prompt), robot.embodiment, extras={"subtask": subtask} if subtask else {})
+    lookback = Lookback.of(window, streams)
+    images, states = _images(observation.get("images"), robot), _states(observation.get("state"), robot, lookback)
+    step = _step(observation, lookback.span) if lookback.span else 0
+    if not streams:
+        images = {
+            camera: _in_window(frames, lookback.frames, window.frames, step, f"'{camera}'")
+            for camera, frames in images.items()
+        }
+    return Sample(
+        images=images,
+        state=None if states is None else _in_window(states, lookback.states, window.states, step, "`state`"),
+        instruction=str(prompt),
+        embodiment=robot.embodiment,
+        frame_valid=None if step is None or streams else steps_at(step, window.frames)[1],
+        state_valid=None if step is None else steps_at(step, window.states)[1],
+        present_row=window.present_row,
+        extras={"subtask": subtask} if subtask else {},
+    )
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _step(observation: Mapping[str, Any], most: int) -> int | None:
+    """Steps past `most` are all alike. None is from a client that pads the history itself, and does not count."""
+    require("step" in observation, f"This policy looks at earlier steps, so it needs those and `step`. {_KEEP_HISTORY}")
+    step = observation["step"]
+    require(step is None or _is_count(step), "`step` must be the number of steps since the episode began.")
+    return None if step is None else min(int(step), most)
+
+
+def _in_window(
+    rows: np.ndarray, sent: tuple[int, ...], wanted: tuple[int, ...], step: int | None, name: str
+) -> np.ndarray:
+    """`rows` should be those of the offsets `sent`. At an episode's first step, that step is the whole history."""
+    if len(sent) == 1 or (step == 0 and len(rows) == 1):
+        return rows[-1:] if len(wanted) == 1 else rows[[-1] * len(wanted)]
+    require(
+        len(rows) == len(sent),
+        f"{name} must have {len(sent)} steps, at {brief(sent)} from the present, and has {len(rows)}. {_KEEP_HISTORY}",
+    )
+    return rows[[sent.index(offset) for offset in wanted]]
 
 
 def previous_chunk(observation: Mapping[str, Any], width: int) -> tuple[np.ndarray, int] | None:
     """The actions that are still to be played, [steps, width], and the delay. None if there are no such actions."""
     given, delay = observation.get("previous_actions"), observation.get("delay")
     delay = 0 if delay is None else delay
-    is_count = isinstance(delay, int | np.integer) and not isinstance(delay, bool) and delay >= 0
-    require(is_count, "`delay` must be a whole number of steps, 0 or more.")
+    require(_is_count(delay), "`delay` must be a whole number of steps, 0 or more.")
     if given is None:
         return None
     message = f"`previous_actions` must be finite numbers, [steps, {width}], in the robot's units."
@@ -151,6 +198,8 @@ def decoded_bytes(observation: Mapping[str, Any]) -> int:
 
 def _images(given: Any, robot: Robot) -> dict[str, np.ndarray]:
     cameras = robot.active_cameras
+    if not robot.cameras:  # whatever the robot films, this policy does not look
+        return {}
     if isinstance(given, Mapping):  # a dropped camera may be sent as absent
         given = {name: item for name, item in given.items() if item is not None or name not in robot.dropped_cameras}
     require(
@@ -175,7 +224,7 @@ def _images(given: Any, robot: Robot) -> dict[str, np.ndarray]:
             f"'{camera}' is over the limit of {MAX_FRAMES} frames or {MAX_IMAGE_SIDE} pixels a side.",
         )
         images[camera] = frames if robot.takes_any_size else _without_letterbox(frames, camera, cameras[camera])
-    require(images or not robot.cameras, "Every camera is absent.")
+    require(images, "Every camera is absent.")
     return images
 
 
@@ -199,10 +248,10 @@ def _warn_of_stretching(camera: str, trained: tuple[int, int]) -> None:
     logging.getLogger(__name__).warning(f"'{camera}' was trained at {size}. Frames of other proportions are stretched.")
 
 
-def _state(given: Any, robot: Robot) -> np.ndarray | None:
+def _states(given: Any, robot: Robot, lookback: Lookback) -> np.ndarray | None:
     if not robot.state_dim:
         return None
     message = f"`state` must be {robot.state_dim} finite numbers."
     state = _numbers(given, message)
-    require(state.shape == (robot.state_dim,), message)
-    return state[None]
+    require(state.shape[-1:] == (robot.state_dim,) and state.ndim <= min(2, len(lookback.states)), message)
+    return state.reshape(-1, robot.state_dim)

@@ -20,6 +20,7 @@ from paddle_embodied.core.processors import CoTrainingProcessor
 from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.serving import observations
+from paddle_embodied.serving.history import Lookback
 from paddle_embodied.transforms.pipeline import InverseTransform, Pipeline
 
 
@@ -63,6 +64,7 @@ class PolicyRunner:
             self.guidance in (0, 1) or Offers.of(policy).guidance,
             f"{family.config.model_type} has no guidance by advantage. Set model.advantage_guidance=1.",
         )
+        self._windows = {name: family.episodes.served_window(robot) for name, robot in family.robots.items()}
         self.can_batch = False  # until `warm_up` has seen that the policy remembers nothing between calls
         self.reset()
 
@@ -83,6 +85,7 @@ class PolicyRunner:
         return {
             "model_type": self.family.config.model_type,
             "streams": self.family.episodes.streams,
+            "takes_prompt": self.family.reads_text,
             "denoising_steps": getattr(self.family.config, self.family.steps_setting, None),
             "real_time_chunking": self.chunking.describe() if self.chunking else None,
             "robots": {name: self._described(robot) for name, robot in self.family.robots.items()},
@@ -101,9 +104,13 @@ class PolicyRunner:
             "state_names": list(robot.state_names),
             "action_names": [robot.action_names[column] for column in columns] if robot.action_names else [],
             "horizon": None if episodes.streams else episodes.horizon(robot),
+            "history": self.lookback(robot).describe(),
             "fps": robot.fps,
             "conventions": dataclasses.asdict(robot.conventions),
         }
+
+    def lookback(self, robot: Robot) -> Lookback:
+        return Lookback.of(self._windows[robot.embodiment], self.family.episodes.streams)
 
     def _fingerprint(self) -> str:
         """Tells one policy from another, by the start of each tensor and by settings such as --steps."""
@@ -116,6 +123,7 @@ class PolicyRunner:
         """`images` maps each camera to uint8 RGB [H, W, 3], to [T, H, W, 3] ending with the present, to the bytes of
         a JPEG, or to None if it is absent. `state` is [D] and `prompt` is text. `embodiment` is needed if the policy
         knows several. For real-time chunking, add `previous_actions` [K, D], from this step on, and `delay`.
+        If the metadata has a `history`, let `History` make the observation.
 
         `noise`, [horizon, padded width], replaces the noise that sampling starts from. A policy that also samples
         video takes that noise as `video_noise`. The result has `actions`, and `warnings` if there are any. A policy
@@ -131,7 +139,9 @@ class PolicyRunner:
         observations.check_keys(observation)
         name = observation.get("embodiment")
         robot = observations.choose_robot(self.family.robots, self.embodiment if name is None else name)
-        raw = observations.to_sample(observation, robot, self.family.episodes.streams)
+        if not self.family.reads_text:
+            observation = {**observation, "prompt": ""}
+        raw = observations.to_sample(observation, robot, self._windows[robot.embodiment], self.family.episodes.streams)
         previous = observations.previous_chunk(
             observation, len(self.family.embodiments[robot.embodiment].predicted_columns)
         )
@@ -175,7 +185,7 @@ class PolicyRunner:
             sample = step.apply(sample, None)
         if trained is None or sample.state is None:
             return []
-        return observations.state_warnings(sample.state[0], trained)
+        return observations.state_warnings(sample.present_state, trained)
 
     def predict(self, requests: Sequence[Prepared], noises: Mapping[str, Any] | None = None) -> list[np.ndarray]:
         """Each request's actions, in the model's units. Several may come from different sessions if `can_batch`."""
@@ -213,7 +223,8 @@ class PolicyRunner:
         robot, session = self.family.robots[name], self.session()
         images = {camera: np.zeros((*size, 3), np.uint8) for camera, size in robot.active_cameras.items()}
         state = np.linspace(0.1, 0.9, robot.state_dim) ** 2  # no part of it is zero or parallel to another
-        session.predict([session.prepare({"images": images, "state": state, "prompt": "go", "embodiment": name})])
+        made_up = {"images": images, "state": state, "step": 0, "prompt": "go", "embodiment": name}
+        session.predict([session.prepare(made_up)])
         self.can_batch = session._memory is None and not self.family.episodes.streams
 
 

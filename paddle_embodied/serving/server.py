@@ -20,7 +20,7 @@ from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.serving import wire
 from paddle_embodied.serving.batching import MAX_BATCH, Batcher, Runner, explain
 from paddle_embodied.serving.memory import MAX_MEMORY_MB, MemoryBudget
-from paddle_embodied.serving.observations import checked_seed, with_prompt
+from paddle_embodied.serving.observations import checked_seed, default_prompt_for, with_prompt
 from paddle_embodied.serving.seats import Client, Seats
 
 MAX_MESSAGE_MB = 64.0
@@ -57,7 +57,7 @@ class PolicyServer:
         max_memory_mb: float = MAX_MEMORY_MB,
     ) -> None:
         self.runner, self.api_key, self.translate = runner, api_key, translate
-        self.default_prompt, self.max_message_mb = default_prompt, max_message_mb
+        self.default_prompt, self.max_message_mb = default_prompt_for(runner, default_prompt), max_message_mb
         self.seats, self.memory = Seats(), MemoryBudget(max_memory_mb)
         self.batcher = Batcher(runner, self.memory, max_batch)
         self._listener = listen(host, port)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from paddle_embodied.core.errors import ServerUnreachable, UserError, brief, require
+from paddle_embodied.serving.history import History
 
 BLEND_STEPS = 10
 RETRY_SECONDS = 1.0
@@ -101,6 +102,7 @@ class ActionStream:
         self._worker: Any = concurrent.futures.ThreadPoolExecutor(1, "action-stream")
         self._delays: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_CALLS)
         self._warned: set[str] = set()
+        self._history = History(policy)
         self._start_over()
 
     def _start_over(self) -> None:
@@ -127,6 +129,7 @@ class ActionStream:
         if not len(self._chunk):
             self._begin(observation)
         else:
+            self._history.add(observation)
             self._collect()
             if self._call is None and self._is_time_to_ask(observation):
                 self._ask(observation)
@@ -184,7 +187,10 @@ class ActionStream:
 
     def _begin(self, observation: Mapping[str, Any]) -> None:
         started = self.clock.monotonic()
-        chunk = self._actions_of(self._wait_for(lambda: self.policy.infer(observation)))
+        self._history.reset()  # until a chunk is played, the episode has not begun
+        self._history.add(observation)
+        message = self._history.observation()
+        chunk = self._actions_of(self._wait_for(lambda: self.policy.infer(message)))
         width, now = chunk.shape[1], self.clock.monotonic()
         require(np.shape(self.max_step) in ((), (width,)), f"`max_step` must be one number or {width}.")
         self._next_tick, self._prompt = now, observation.get("prompt")
@@ -224,7 +230,7 @@ class ActionStream:
         return is_running_out or is_due or observation.get("prompt") != self._prompt
 
     def _ask(self, observation: Mapping[str, Any]) -> None:
-        message = copy.deepcopy(dict(observation))  # a camera may write its next frame into the same array
+        message = copy.deepcopy(self._history.observation())  # a camera may write its next frame into the same array
         rest, kept_steps = self._rest(), 0
         if self.chunking == "rtc" and len(rest):
             kept_steps = min(self.delay, len(rest))

@@ -54,9 +54,8 @@ class RelativePose(Transform):
     state_start: int
 
     def _moved(self, actions: np.ndarray, sample: Sample, into_frame: bool) -> np.ndarray:
-        assert sample.state is not None
         columns = slice(self.action_start, self.action_start + POSE_WIDTH)
-        origin, frame = _split_pose(sample.state[0, self.state_start : self.state_start + POSE_WIDTH])
+        origin, frame = _split_pose(sample.present_state[self.state_start : self.state_start + POSE_WIDTH])
         positions, turns = _split_pose(actions[:, columns])
         if into_frame:
             positions, turns = (positions - origin) @ frame, frame.T @ turns

@@ -62,9 +62,8 @@ class RelativeActions(Transform):
         return cls(dims, dims)
 
     def _shifted(self, actions: np.ndarray, sample: Sample, sign: int) -> np.ndarray:
-        assert sample.state is not None
         shifted = actions.copy()
-        shifted[:, list(self.action_dims)] += sign * sample.state[0, list(self.state_dims)]
+        shifted[:, list(self.action_dims)] += sign * sample.present_state[list(self.state_dims)]
         return shifted
 
     def apply_to_targets(self, sample: Sample, rng: np.random.Generator | None) -> Sample:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
         self._metadata = self._connections[0].metadata
         config.take_from(self._metadata)
         self._robot = config.robot_in(self._metadata)[1]
+        self._offsets = self._robot.get("history") or {"frames": [0], "states": [0]}
+        self._span = -min(self._offsets["frames"][0], self._offsets["states"][0])
         self._seeds = itertools.count(config.seed)
         self._has_warned = False
         self.reset()
@@ -54,11 +57,12 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
 
     def reset(self) -> None:
         self._action_queue: collections.deque[torch.Tensor] = collections.deque()
-        self._frames: list[dict[str, np.ndarray]] = []  # for a policy that streams: those since its last call
+        self._seen: dict[int, dict[str, np.ndarray]] = {}  # by step: the features that a call may still need
+        self._step = self._last_call = -1
         self._episodes_begun = 0
 
     def supports_rtc(self) -> bool:
-        return bool(self._metadata["real_time_chunking"])
+        return bool(self._metadata["real_time_chunking"]) and not self._span
 
     def init_rtc_processor(self) -> None:
         """LeRobot calls this when a rollout uses real-time chunking."""
@@ -66,10 +70,11 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
         logger.info(f"The server continues each chunk ({method}). Its model.rtc settings choose how, not LeRobot's.")
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> torch.Tensor:
+        if not self._action_queue or self._span or self._metadata["streams"]:
+            self._remember(batch)
         if not self._action_queue:
-            self._action_queue.extend(self.predict_action_chunk(batch)[:, : self.config.n_action_steps].unbind(1))
-        elif self._metadata["streams"]:
-            self._frames.append(self._images(batch))
+            chunk = self._predict(self._observations(batch))
+            self._action_queue.extend(chunk[:, : self.config.n_action_steps].unbind(1))
         return self._action_queue.popleft()
 
     def predict_action_chunk(
@@ -79,11 +84,20 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
         prev_chunk_left_over: torch.Tensor | None = None,
         **_: Any,
     ) -> torch.Tensor:
+        if self._span:
+            raise ServerError(
+                "This policy looks at earlier steps, and LeRobot shows every step only to `select_action`. Use "
+                "--inference.type=sync, or paddle_embodied's ActionStream."
+            )
+        self._remember(batch)
         observations = self._observations(batch)
         if prev_chunk_left_over is not None:
             rests = _to_numbers(prev_chunk_left_over.expand(len(observations), -1, -1))
             for observation, rest in zip(observations, rests, strict=True):
                 observation |= {"previous_actions": rest, "delay": int(inference_delay or 0)}
+        return self._predict(observations)
+
+    def _predict(self, observations: list[dict[str, Any]]) -> torch.Tensor:
         try:
             replies = self._exchange(observations)
         except BaseException:  # an answer that is still on its way must not be taken for a later one
@@ -116,11 +130,7 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
         self._connections = []
         self.reset()
 
-    def _images(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        names = {camera: feature_name(camera) for camera in self._robot["cameras"]}
-        return {camera: _to_pixels(batch[name]) for camera, name in names.items() if name in self.config.input_features}
-
-    def _observations(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
+    def _remember(self, batch: dict[str, Any]) -> None:
         missing = [name for name in self.config.input_features if name not in batch]
         if missing:
             given = ", ".join(name for name in batch if name.startswith("observation."))
@@ -128,16 +138,37 @@ class PaddleEmbodiedPolicy(PreTrainedPolicy):
                 f"The policy needs {', '.join(missing)}, and LeRobot gives {given}. Pair them with --rename_map, or "
                 "list a camera that the robot lacks in --policy.absent_cameras."
             )
-        history, self._frames = [*self._frames, self._images(batch)], []
-        videos = {camera: np.stack([step[camera] for step in history], axis=1) for camera in history[0]}
+        self._step += 1
+        oldest = min(self._step - self._span, self._last_call + 1 if self._metadata["streams"] else self._step)
+        self._seen = {step: seen for step, seen in self._seen.items() if step >= oldest}
+        self._seen[self._step] = {
+            name: (_to_numbers if name == OBS_STATE else _to_pixels)(batch[name]).copy()
+            for name in self.config.input_features
+        }
+
+    def _earlier(self, name: str, offsets: Iterable[int]) -> np.ndarray:
+        """[B, T, ...]. Before the episode's start its first step repeats, as in training."""
+        return np.stack([self._seen[max(0, self._step + offset)][name] for offset in offsets], axis=1)
+
+    def _observations(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        shown = range(self._last_call + 1 - self._step, 1) if self._metadata["streams"] else self._offsets["frames"]
+        names = {camera: feature_name(camera) for camera in self._robot["cameras"]}
+        videos = {
+            camera: self._earlier(name, shown) for camera, name in names.items() if name in self._seen[self._step]
+        }
+        self._last_call = self._step
         rows = len(batch[next(iter(self.config.input_features))])
-        states = _to_numbers(batch[OBS_STATE]) if self._robot["state_dim"] else [None] * rows
+        states: Any = [None] * rows
+        if self._robot["state_dim"]:
+            states = self._earlier(OBS_STATE, self._offsets["states"])
+            states = states[:, 0] if states.shape[1] == 1 else states
         tasks = batch.get("task") or ""
         tasks = [tasks] * rows if isinstance(tasks, str) else tasks
         return [
             {
                 "images": dict.fromkeys(self._robot["cameras"]) | {name: video[row] for name, video in videos.items()},
                 "state": states[row],
+                "step": self._step,
                 "prompt": self.config.prompt or tasks[row] or None,  # with None, the server's --default-prompt counts
                 "embodiment": self.config.embodiment,
             }

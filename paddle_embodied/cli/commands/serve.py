@@ -79,6 +79,10 @@ def _openpi_server(runner: Any, keys: str | None, **options: Any) -> Any:
         return PolicyServer(runner, **options)
     robots = runner.family.robots
     served = [robots[runner.embodiment]] if runner.embodiment else robots.values()
+    require(
+        not any(runner.lookback(robot).span for robot in served),
+        "This policy looks at earlier steps, which openpi's clients do not send. Leave --keys out, and use our client.",
+    )
     cameras = {tuple(robot.active_cameras) for robot in served}
     require(len(cameras) == 1, "--keys needs a policy whose robots all have the same cameras.")
     key_map = load_key_map(keys, cameras.pop())

@@ -2,6 +2,7 @@
 
 import io
 import tokenize
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgpack
@@ -58,7 +59,7 @@ def pack(message: Any, encoding: Encoding = "npy") -> bytes:
     return msgpack.packb(message, default=encode)
 
 
-def modality_config(keys: list[str], steps: int) -> dict[str, Any]:
+def modality_config(keys: list[str], offsets: Iterable[int]) -> dict[str, Any]:
     """It has the markers of both encodings, as the request for it holds no array that would show the client's."""
-    config = {"modality_keys": keys, "delta_indices": list(range(steps))}
+    config = {"modality_keys": keys, "delta_indices": list(offsets)}
     return {"__ModalityConfig_class__": True, "__ModalityConfig__": True, "as_json": config}

@@ -15,6 +15,7 @@ from paddle_embodied.core.model import Model
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import build
 from paddle_embodied.serving.groot.encodings import modality_config
+from paddle_embodied.serving.history import Lookback
 from paddle_embodied.serving.keys import pair_cameras, short_name
 
 MAX_ROWS = 256
@@ -54,6 +55,7 @@ def _check_groups(what: str, groups: Mapping[str, tuple[int, int]], width: int, 
 class Modalities:
     def __init__(self, family: Model, robot: Robot, keys_name: str | None = None) -> None:
         self.robot, self.horizon = robot, family.episodes.horizon(robot)
+        self.lookback = Lookback.of(family.episodes.served_window(robot))
         self._predicted = list(family.embodiments[robot.embodiment].predicted_columns)
         cameras = list(robot.active_cameras)
         given = _read_keys(keys_name, cameras)
@@ -74,29 +76,32 @@ class Modalities:
 
     def config(self) -> dict[str, Any]:
         parts = {
-            "video": ([view for view in self.keys.video.values() if view], 1),
-            "state": (list(self.keys.state), 1),
-            "action": (list(self.keys.action), self.horizon),
-            "language": ([self.keys.language], 1),
+            "video": ([view for view in self.keys.video.values() if view], self.lookback.frames),
+            "state": (list(self.keys.state), self.lookback.states),
+            "action": (list(self.keys.action), range(self.horizon)),
+            "language": ([self.keys.language], [0]),
         }
         return {name: modality_config(keys, steps) for name, (keys, steps) in parts.items() if keys}
 
     def observations(self, message: Any) -> list[dict[str, Any]]:
-        """One for each row of the batch. Of several time steps the last is the present, and the policy reads that."""
+        """One for each row of the batch. The client keeps the history that `config` asks for, and pads it itself."""
         require(isinstance(message, Mapping), "`observation` must be a map with `video`, `state` and `language`.")
         videos = {camera: _array(message, "video", view, 5) for camera, view in self.keys.video.items() if view}
         groups = {group: _array(message, "state", group, 3) for group in self.keys.state}
         sizes = {len(array) for array in (*videos.values(), *groups.values())}
         require(len(sizes) == 1 and max(sizes) <= MAX_ROWS, f"All arrays need one batch size, of at most {MAX_ROWS}.")
         rows = sizes.pop()
-        states = np.zeros((rows, self.robot.state_dim), np.float32)  # the policy reads no column outside the groups
+        steps = len(self.lookback.states)
+        states = np.zeros((rows, steps, self.robot.state_dim), np.float32)  # no column outside the groups is read
         for group, (start, end) in self.keys.state.items():
             require(groups[group].shape[2] == end - start, f"The state group '{group}' must be {end - start} wide.")
-            states[:, start:end] = groups[group][:, -1]
+            require(steps in (1, groups[group].shape[1]), f"The state group '{group}' must have {steps} time steps.")
+            states[..., start:end] = groups[group][:, -steps:]
         return [
             {
-                "images": dict.fromkeys(self.keys.video) | {camera: video[row, -1] for camera, video in videos.items()},
-                "state": states[row],
+                "images": dict.fromkeys(self.keys.video) | {camera: video[row] for camera, video in videos.items()},
+                "state": states[row] if steps > 1 else states[row, 0],
+                "step": None,
                 "prompt": prompt,
                 "embodiment": self.robot.embodiment,
             }

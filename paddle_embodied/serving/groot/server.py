@@ -15,7 +15,7 @@ from paddle_embodied.serving.batching import MAX_BATCH, Batcher, explain
 from paddle_embodied.serving.groot import encodings
 from paddle_embodied.serving.groot.modalities import Modalities
 from paddle_embodied.serving.memory import MAX_MEMORY_MB, MemoryBudget
-from paddle_embodied.serving.observations import checked_seed, with_prompt
+from paddle_embodied.serving.observations import checked_seed, default_prompt_for, with_prompt
 from paddle_embodied.serving.seats import KEEPALIVE, MAX_CLIENTS
 from paddle_embodied.serving.server import MAX_MESSAGE_MB, address, listen
 
@@ -55,7 +55,8 @@ class GrootServer:
             f"Isaac-GR00T's clients name no robot. Add robot.embodiment=NAME, one of: {brief(family.robots)}.",
         )
         self.modalities = Modalities(family, family.robots[runner.embodiment or next(iter(family.robots))], keys)
-        self.runner, self.api_key, self.default_prompt = runner, api_key, default_prompt
+        self.runner, self.api_key = runner, api_key
+        self.default_prompt = default_prompt_for(runner, default_prompt)
         self.memory = MemoryBudget(max_memory_mb)
         self.batcher = Batcher(runner, self.memory, max_batch)
         # ZeroMQ does not say when a client leaves. So only the latest clients' episodes are kept, oldest first.
