@@ -107,7 +107,8 @@ class Folder(abc.ABC):
 
 
 def _is_visible(name: str) -> bool:
-    return not any(part.startswith(".") for part in name.split("/"))
+    """Zarr describes its arrays in files that only look hidden."""
+    return not any(part.startswith(".") and part not in (".zarray", ".zgroup") for part in name.split("/"))
 
 
 class LocalFolder(Folder):

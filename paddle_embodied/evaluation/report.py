@@ -38,6 +38,13 @@ def _chains(rows: Sequence[Row]) -> list[str]:
     return [f"Mean chain length {sum(lengths) / len(rows):.2f}. Instructions in a row: {shares}."]
 
 
+def _score(rows: Sequence[Row]) -> list[str]:
+    """Of a benchmark that gives credit for coming close."""
+    if not any("score" in row for row in rows):
+        return []
+    return [f"Mean score: {sum(row.get('score', 0) for row in rows) / len(rows):.3f}"]
+
+
 def _jumps(rows: Sequence[Row]) -> list[str]:
     """How smoothly one chunk takes over from another."""
     means = []
@@ -64,6 +71,7 @@ def write_report(results: Results) -> list[str]:
         f"Success rate: {total['success_rate']:.1%} ({total['successes']} of {total['episodes']} episodes, "
         f"95% interval {total['wilson_low']:.0%} to {total['wilson_high']:.0%})",
         *_chains(rows),
+        *_score(rows),
         *_jumps(rows),
     ]
     errors = [f"{row['task']}, episode {row['episode']}: {row['error']}" for row in rows if "error" in row]

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="key=value",
         help="The benchmark's settings, such as max_steps; and the policy's, model.* and robot.*.",
     )
-    text = "metaworld, libero, maniskill, calvin, simplerenv, robotwin, or open-loop."
+    text = "metaworld, pusht, libero, maniskill, calvin, simplerenv, robotwin, or open-loop."
     parser.add_argument("--benchmark", required=True, metavar="NAME", help=text)
     parser.add_argument("--output-dir", required=True, type=Path, metavar="DIR")
     parser.add_argument("--server", metavar="URL", help="A running `serve`, instead of a checkpoint.")
