@@ -36,6 +36,7 @@ def reference_batch(family, delays=None):
     samples = [
         Sample(
             {name: resize(pixels(name, 2, 48, 64, 3)[i : i + 1], *family.resize(ROBOT, name)) for name in CAMERAS},
+            state=normal("state", 2, 8)[i : i + 1],
             actions=np.pad(actions[i], ((0, 0), (0, 25))),
             action_valid=np.arange(10) < steps,
             embodiment="arm",

@@ -135,9 +135,6 @@ def test_openpi_folders_that_cannot_be_used_are_refused(openpi_fine_tune):
     with pytest.raises(UserError, match="not those of a robot with 14 state"):
         load_policy(openpi_fine_tune, settings=[TOKENIZER, "robot.embodiment=pi05_aloha"])
     weights = openpi_fine_tune / "model.safetensors"
-    save_file({name: item for name, item in load_file(weights).items() if ".dense." not in name}, weights)
-    with pytest.raises(UserError, match=r"a π0, not a π0\.5"):
-        load_policy(openpi_fine_tune)
     weights.unlink()
     (openpi_fine_tune / "params").mkdir()
     (openpi_fine_tune / "params" / "_METADATA").write_text("{}")

@@ -1,8 +1,8 @@
-"""The `model:` section of π0.5. The defaults are the published size."""
+"""The `model:` section of π0.5, and what π0 shares of it. The defaults are the published size."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from paddle_embodied.backbones.sizes import GemmaSize, SiglipSize
 from paddle_embodied.core.chunking import TrainedChunking
@@ -53,7 +53,10 @@ class Pi05Robot(RelativeJoints):
 
 
 @dataclass(frozen=True)
-class Pi05Config(Pi05Robot, ModelConfig):
+class PiConfig(Pi05Robot, ModelConfig):
+    title: ClassVar[str]  # for messages
+    state_tokens: ClassVar[int]  # that come before a chunk's actions in the expert
+
     vision: SiglipSize = setting(SiglipSize(), "The vision tower.")
     language: GemmaSize = setting(GemmaSize(), "The language model.")
     expert_width: int = setting(
@@ -68,14 +71,6 @@ class Pi05Config(Pi05Robot, ModelConfig):
     inference_steps: int = setting(10, "Euler steps when sampling.", least=1)
     float32_times: bool = setting(
         False, "Round the sampler's times as openpi does, which moves actions by about 1e-5 of their range."
-    )
-    state_in_prompt: bool = setting(True, "Write the state into the prompt.")
-    prompt_format: Literal["lerobot", "openpi", "dialogue"] = setting(
-        "lerobot",
-        "`Task: ...;`, or without a state openpi's bare instruction, or always `User: ...` as in fineart_vla.",
-    )
-    prompt_state_dim: int = setting(
-        0, "Pad the prompt's state with zeros to this width, as LeRobot did up to 0.4.4. 0: no padding.", least=0
     )
     resize_method: Literal["bilinear", "bilinear_8bit"] = setting(
         "bilinear", "`bilinear` is LeRobot's. `bilinear_8bit` is openpi's, which also smooths when it shrinks."
@@ -121,3 +116,18 @@ class Pi05Config(Pi05Robot, ModelConfig):
     @property
     def expert(self) -> GemmaSize:
         return dataclasses.replace(self.language, width=self.expert_width, mlp=self.expert_mlp)
+
+
+@dataclass(frozen=True)
+class Pi05Config(PiConfig):
+    title = "π0.5"
+    state_tokens = 0
+
+    state_in_prompt: bool = setting(True, "Write the state into the prompt.")
+    prompt_format: Literal["lerobot", "openpi", "dialogue"] = setting(
+        "lerobot",
+        "`Task: ...;`, or without a state openpi's bare instruction, or always `User: ...` as in fineart_vla.",
+    )
+    prompt_state_dim: int = setting(
+        0, "Pad the prompt's state with zeros to this width, as LeRobot did up to 0.4.4. 0: no padding.", least=0
+    )

@@ -1,4 +1,4 @@
-"""π0.5 as the trainer and the server see it."""
+"""π0.5 as the trainer and the server see it, and the base that π0 shares."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._text.family import TextFamily, acts
 from paddle_embodied.models.pi05.config import FastSettings, Pi05Config, Pi05Robot, SubtaskSettings
 from paddle_embodied.models.pi05.layouts.lerobot import Pi05Layout
-from paddle_embodied.models.pi05.layouts.openpi import OpenpiLayout
+from paddle_embodied.models.pi05.layouts.openpi import Pi05OpenpiLayout
 from paddle_embodied.models.pi05.processing import (
     Pi05Observations,
     Pi05Targets,
@@ -26,7 +26,7 @@ from paddle_embodied.models.pi05.processing import (
     time_rows,
     token_targets,
 )
-from paddle_embodied.models.pi05.prompts import Tokenize
+from paddle_embodied.models.pi05.prompts import Config, Prompting, Tokenize
 from paddle_embodied.packing.conversations import Turn
 from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.fast import FastTokenizer
@@ -34,13 +34,10 @@ from paddle_embodied.transforms.images import fit_inside
 from paddle_embodied.transforms.vectors import Normalize, PadActions
 
 
-@register_model("pi05")
-class Pi05(TextFamily[Pi05Config]):
-    config_class = Pi05Config
+class PiFamily(TextFamily[Config]):
+    prompting: ClassVar[type[Prompting]]
     robot_config_class = Pi05Robot
-    layouts = (Pi05Layout(), OpenpiLayout())
     needs_camera = True
-    width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
 
     @property
     def image_side(self) -> int:
@@ -70,7 +67,7 @@ class Pi05(TextFamily[Pi05Config]):
         return tokenizer
 
     @classmethod
-    def settings_for_text(cls, config: Pi05Config, subtasks: bool) -> Mapping[str, Any]:
+    def settings_for_text(cls, config: Config, subtasks: bool) -> Mapping[str, Any]:
         settings = super().settings_for_text(config, subtasks=False)
         require(not subtasks or config.tokenizer != "builtin", CANNOT_WRITE)
         return {**settings, "subtasks": {"predict": True}} if subtasks else settings
@@ -91,11 +88,6 @@ class Pi05(TextFamily[Pi05Config]):
         if self.config.fast.tokenizer:
             self.fast_tokenizer  # noqa: B018  (so that a fault in its files shows before the weights are read)
 
-    def build_policy(self) -> Any:
-        from paddle_embodied.models.pi05.policy import Pi05Policy
-
-        return Pi05Policy(self.config, self.width("action"))
-
     def weight_map(self, policy: Any) -> WeightMap:
         from paddle_embodied.models.pi05.policy import weight_map
 
@@ -109,18 +101,22 @@ class Pi05(TextFamily[Pi05Config]):
         return [
             Normalize.fit(statistics[robot.embodiment], self.config.scaling),
             PadActions(robot.action_dim, self.width("action")),
-            Tokenize(self.tokenizer, self.config),
+            self.prompting(self.tokenizer, self.config),
         ]
 
     def _noise(self, rngs: Sequence[np.random.Generator]) -> np.ndarray:
         shape = (self.config.action_horizon, self.width("action"))
         return np.array([rng.standard_normal(shape, np.float32) for rng in rngs], np.float32).reshape(-1, *shape)
 
+    def observations(self, samples: Sequence[Sample], noise: np.ndarray, acting: Sequence[int]) -> Pi05Observations:
+        """`acting` gives the sample of each chunk of `noise`."""
+        return observations_of(samples, noise, self.config, acting)
+
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Pi05Observations:
-        return observations_of(samples, self._noise([draw.rng("flow") for draw in draws]), self.config)
+        return self.observations(samples, self._noise([draw.rng("flow") for draw in draws]), range(len(samples)))
 
     def text_batch(self, sample: Sample) -> Pi05Observations:
-        return observations_of([sample], self._noise([]), self.config, acting=[])
+        return self.observations([sample], self._noise([]), acting=[])
 
     def predict_subtask(self, policy: Any, sample: Sample) -> str:
         question = self.as_text([Turn("user", advantage.split(sample.instruction)[0])], sample.images)
@@ -158,10 +154,23 @@ class Pi05(TextFamily[Pi05Config]):
         """The training batch for given noises, times and delays: `noise_draws` in a row for each sample that acts."""
         config, delays = self.config, delays or [0] * len(noise)
         acting = [index for index, sample in enumerate(samples) if acts(sample) for _ in range(config.noise_draws)]
-        observations, tokens = observations_of(samples, noise, config, acting), token_targets(samples, config)
+        observations, tokens = self.observations(samples, noise, acting), token_targets(samples, config)
         flow, counts = None, {term: count for term, (_, count) in tokens.items()}
         if acting:
             observations = dataclasses.replace(observations, suffix_owners=time_rows(delays, config.action_horizon))
             flow = flow_targets([samples[index] for index in acting], time, delays, self.robots, config)
             counts["action"] = float(flow.weights.sum())
         return TrainingBatch(observations, Pi05Targets(flow, {term: own for term, (own, _) in tokens.items()}), counts)
+
+
+@register_model("pi05")
+class Pi05(PiFamily[Pi05Config]):
+    config_class = Pi05Config
+    prompting = Tokenize
+    layouts = (Pi05Layout(), Pi05OpenpiLayout())
+    width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
+
+    def build_policy(self) -> Any:
+        from paddle_embodied.models.pi05.policy import Pi05Policy
+
+        return Pi05Policy(self.config, self.width("action"))

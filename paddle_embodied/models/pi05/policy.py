@@ -1,9 +1,10 @@
-"""π0.5's network.
+"""π0.5's network, and the base that π0 shares: all but the action expert.
 
 The prefix never looks at the actions, so it runs first and alone, and the expert reads its keys and values.
 Training and sampling are then the same code, and sampling runs the prefix once.
 """
 
+import abc
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from paddle_embodied.core.family import ParallelPlan, TrainingBatch
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.core.weights import Derived, WeightMap
 from paddle_embodied.models._text.decoding import greedy_tokens
-from paddle_embodied.models.pi05.config import Pi05Config
+from paddle_embodied.models.pi05.config import PiConfig
 from paddle_embodied.models.pi05.processing import Pi05Observations, Pi05Targets, time_rows, time_table
 from paddle_embodied.nn.flow_policy import FlowPolicy
 from paddle_embodied.nn.layers import Embedding, Linear, RMSNorm, feed_forward, freeze, squared_error
@@ -32,7 +33,6 @@ from paddle_embodied.nn.token_loss import TokenHead
 from paddle_embodied.ops.arrays import to_tensor, to_tensors
 
 _BLOCKS = ("vision.layers.*", "language.*", "expert.*")
-_HEADS = ("action_in_proj", "action_out_proj", "time_mlp_in", "time_mlp_out")
 
 
 @dataclass(frozen=True)
@@ -41,38 +41,29 @@ class Prefix:
     cache: list[KeyValues]  # of each language layer
 
 
-@ops.whole_stack
-def _through_expert(
-    layers: nn.LayerList, x: Tensor, condition: Tensor, cache: list[KeyValues], layout: tuple
-) -> Tensor:
-    for layer, (keys, values) in zip(layers, cache, strict=True):
-        x = layer(x, condition, keys, values, *layout)
-    return x
-
-
-class Pi05Policy(FlowPolicy):
-    plan = ParallelPlan(
+def plan_with(*heads: str) -> ParallelPlan:
+    """`heads` are the layers that lead into the expert and out of it."""
+    return ParallelPlan(
         units=("embed_tokens", *_BLOCKS),
         recompute=_BLOCKS,
-        float32=("vision", "projector", "expert_norm", "*.*.*_layernorm", *_HEADS),
+        float32=("vision", "projector", "expert_norm", "*.*.*_layernorm", *heads),
         lora_targets=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
-        lora_trained=_HEADS,
+        lora_trained=heads,
     )
 
-    def __init__(self, config: Pi05Config, action_width: int) -> None:
+
+class PiPolicy(FlowPolicy):
+    plan: ParallelPlan
+
+    def __init__(self, config: PiConfig, action_width: int) -> None:
         super().__init__(config.inference_steps, chunking=config.rtc)
         self.config = config
-        language, width = config.language, config.expert_width
+        language = config.language
         self.vision = SiglipVision(config.vision)
         self.projector = Linear(config.vision.width, language.width)
         self.embed_tokens = Embedding(config.vocab_size, language.width, std=0.5 * language.width**-0.5)
         self.language = nn.LayerList(GemmaLayer(language) for _ in range(language.layers))
-        self.action_in_proj = Linear(action_width, width)
-        self.time_mlp_in = Linear(width, width)
-        self.time_mlp_out = Linear(width, width)
-        self.expert = nn.LayerList(ExpertLayer(config.expert) for _ in range(language.layers))
-        self.expert_norm = AdaptiveNorm(width)
-        self.action_out_proj = Linear(width, action_width)
+        self._build_expert(action_width)
 
         if config.has_head:
             norm = RMSNorm(language.width, plus_one=True)
@@ -87,6 +78,9 @@ class Pi05Policy(FlowPolicy):
             freeze(self.vision, self.projector, self.embed_tokens, self.language)
         if config.train_expert_only and config.has_head:
             freeze(self.head)
+
+    @abc.abstractmethod
+    def _build_expert(self, action_width: int) -> None: ...
 
     def _embed_text(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens) * self.config.language.width**0.5
@@ -112,18 +106,9 @@ class Pi05Policy(FlowPolicy):
         shared = (batch.suffix_owners >= batch.noise.shape[0]).astype("int32")
         return Prefix(dataclasses.replace(batch, suffix_owners=shared), self._run_prefix(batch, needs_output=False)[0])
 
-    def _condition(self, time: Tensor) -> Tensor:
-        return ops.activation(feed_forward(time, [self.time_mlp_in], "silu", self.time_mlp_out), "silu")
-
+    @abc.abstractmethod
     def _run_expert(self, noisy: Tensor, time: Tensor, prefix: Prefix) -> Tensor:
         """`time` has the rows of features that the batch's `suffix_owners` point to."""
-        batch = prefix.batch
-        condition = kept(self._condition, time)
-        x = self.action_in_proj(noisy.reshape([-1, noisy.shape[-1]]))
-        layout = batch.suffix_owners, batch.suffix_angles, batch.suffix_ranges
-        x = _through_expert(self.expert, x, condition, prefix.cache, layout)
-        normed, _ = self.expert_norm(x, self.expert_norm.tables(condition), batch.suffix_owners)
-        return self.action_out_proj(normed).reshape(noisy.shape)
 
     def times(self) -> Sequence[float]:
         if not self.config.float32_times:
@@ -173,6 +158,42 @@ class Pi05Policy(FlowPolicy):
         return greedy_tokens(output, advance, self.head, self.config.language.head_size, barred)
 
 
+@ops.whole_stack
+def _through_expert(
+    layers: nn.LayerList, x: Tensor, condition: Tensor, cache: list[KeyValues], layout: tuple
+) -> Tensor:
+    for layer, (keys, values) in zip(layers, cache, strict=True):
+        x = layer(x, condition, keys, values, *layout)
+    return x
+
+
+class Pi05Policy(PiPolicy):
+    """The time reaches each of the expert's norms."""
+
+    plan = plan_with("action_in_proj", "action_out_proj", "time_mlp_in", "time_mlp_out")
+
+    def _build_expert(self, action_width: int) -> None:
+        size, width = self.config.expert, self.config.expert_width
+        self.action_in_proj = Linear(action_width, width)
+        self.time_mlp_in = Linear(width, width)
+        self.time_mlp_out = Linear(width, width)
+        self.expert = nn.LayerList(ExpertLayer(size) for _ in range(size.layers))
+        self.expert_norm = AdaptiveNorm(width)
+        self.action_out_proj = Linear(width, action_width)
+
+    def _condition(self, time: Tensor) -> Tensor:
+        return ops.activation(feed_forward(time, [self.time_mlp_in], "silu", self.time_mlp_out), "silu")
+
+    def _run_expert(self, noisy: Tensor, time: Tensor, prefix: Prefix) -> Tensor:
+        batch = prefix.batch
+        condition = kept(self._condition, time)
+        x = self.action_in_proj(noisy.reshape([-1, noisy.shape[-1]]))
+        layout = batch.suffix_owners, batch.suffix_angles, batch.suffix_ranges
+        x = _through_expert(self.expert, x, condition, prefix.cache, layout)
+        normed, _ = self.expert_norm(x, self.expert_norm.tables(condition), batch.suffix_owners)
+        return self.action_out_proj(normed).reshape(noisy.shape)
+
+
 _VLM = "paligemma_with_expert.paligemma"
 _EXPERT = "paligemma_with_expert.gemma_expert"
 
@@ -189,23 +210,25 @@ def _layout(prefix: str, tower: str, embedding: str, head: str, time: str) -> Re
         (r"^language\.", f"{_VLM}.model.language_model.layers."),
         (r"^expert\.", f"{_EXPERT}.model.layers."),
         (r"^expert_norm", f"{_EXPERT}.model.norm"),
-        (r"^time_mlp", time),
+        (r"^(action_)?time_mlp", time),
         (r"^", prefix),
     ]
 
 
-def weight_map(policy: Pi05Policy, config: Pi05Config) -> WeightMap:
+def weight_map(policy: PiPolicy, config: PiConfig) -> WeightMap:
     embedding = "model.language_model.embed_tokens"
+    time, alias = ("action_time_mlp", "time_mlp") if config.state_tokens else ("time_mlp", "action_time_mlp")
     layouts = [
         _layout(prefix, *names)
         for prefix in ("model.", "")  # LeRobot's saves, and the hub's files
         for names in (
-            ("vision_tower", embedding, "lm_head", "time_mlp"),
-            ("vision_tower.vision_model", "lm_head", embedding, "action_time_mlp"),
+            ("vision_tower", embedding, "lm_head", time),
+            ("vision_tower.vision_model", "lm_head", embedding, alias),
         )
     ]
     tensors = upstream_names(policy, *layouts)
-    ignored = (r".*\.lm_head\.weight", r".*language_model\.norm\.weight", r"(model\.)?state_proj\..*")
+    ignored: tuple[str, ...] = (r".*\.lm_head\.weight", r".*language_model\.norm\.weight")
+    ignored += () if config.state_tokens else (r"(model\.)?state_proj\..*",)
     unused = {f"model.{_EXPERT}.lm_head.weight": (config.vocab_size, config.expert_width)}
     if config.has_head:
         # One of our runs that had no head kept only the embedding, to which PaliGemma's output layer is tied.

@@ -9,12 +9,12 @@ import numpy as np
 from paddle_embodied.core.ranges import Ranges, offsets
 from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.models._text.transcripts import TokenTargets, answer_targets, attention_spans
-from paddle_embodied.models.pi05.config import Pi05Config
+from paddle_embodied.models.pi05.config import PiConfig
 from paddle_embodied.nn.positions import Angles, time_features
 from paddle_embodied.transforms.images import patchify, to_signed
 
 
-def time_table(time: np.ndarray, config: Pi05Config) -> np.ndarray:
+def time_table(time: np.ndarray, config: PiConfig) -> np.ndarray:
     """The features of each sample's time. With trained chunking, a last row at time 0 serves the given actions."""
     if config.rtc.max_delay:
         time = np.append(time, np.float32(0))
@@ -29,7 +29,10 @@ def time_rows(clean_steps: Sequence[int], horizon: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Pi05Observations:
-    """The prefix holds each sample's image tokens, then its text. The suffix holds each chunk's action tokens."""
+    """The prefix holds each sample's image tokens, then its text. The suffix holds each chunk's action tokens.
+
+    In π0, a token of the state comes before them.
+    """
 
     patches: Any  # [image tokens, 3 * patch * patch], or None if the batch has no image
     patch_positions: Any
@@ -42,6 +45,7 @@ class Pi05Observations:
     suffix_angles: Angles
     suffix_ranges: Ranges  # over the keys [prefix, suffix]
     noise: Any  # [samples, horizon, action width]
+    state: Any = None  # only π0's: [samples, state width]
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Pi05Targets:
     tokens: dict[str, TokenTargets]  # by loss term
 
 
-def _pixels(samples: Sequence[Sample], config: Pi05Config) -> np.ndarray:
+def _pixels(samples: Sequence[Sample], config: PiConfig) -> np.ndarray:
     """Every sample's present frames in -1..1, each in the middle of a square."""
     side = config.vision.image_size
     frames = [view[0] for sample in samples for view in sample.images.values()]
@@ -74,7 +78,7 @@ def _language_tokens(sample: Sample) -> list[int]:
     return [*sample.extras["tokens"], *sample.extras.get("action_tokens", ())]
 
 
-def prefix_starts(samples: Sequence[Sample], config: Pi05Config) -> list[int]:
+def prefix_starts(samples: Sequence[Sample], config: PiConfig) -> list[int]:
     return offsets(len(sample.images) * config.vision.tokens + len(_language_tokens(sample)) for sample in samples)
 
 
@@ -87,11 +91,9 @@ def _is_causal(sample: Sample, length: int) -> np.ndarray:
 
 
 def observations_of(
-    samples: Sequence[Sample], noise: np.ndarray, config: Pi05Config, acting: Sequence[int] | None = None
+    samples: Sequence[Sample], noise: np.ndarray, config: PiConfig, acting: Sequence[int]
 ) -> Pi05Observations:
-    """`acting` gives the sample of each chunk of `noise`. Unset, each sample has one."""
     per_image, horizon, head_size = config.vision.tokens, config.action_horizon, config.language.head_size
-    acting = range(len(samples)) if acting is None else acting
     texts = [_language_tokens(sample) for sample in samples]
     image_starts = offsets(len(sample.images) * per_image for sample in samples)
     text_starts, starts = offsets(map(len, texts)), prefix_starts(samples, config)
@@ -101,15 +103,17 @@ def observations_of(
         order.append(np.arange(image_starts[i], image_starts[i + 1]))
         order.append(image_tokens + np.arange(text_starts[i], text_starts[i + 1]))
         prefix_spans += attention_spans(_is_causal(sample, lengths[i]), starts[i])
-    suffix_spans = []
+    suffix_spans, per_chunk = [], config.state_tokens + horizon
     suffix_positions: list[int] = []
     for chunk, i in enumerate(acting):
         # A chunk's tokens see each other and their prefix, as if that had no FAST tokens.
         seen = lengths[i] - len(samples[i].extras.get("action_tokens", ()))
-        first, last = chunk * horizon, (chunk + 1) * horizon
-        suffix_spans.append((first, last, starts[i], starts[i] + seen))
-        suffix_spans.append((first, last, starts[-1] + first, starts[-1] + last))
-        suffix_positions += range(seen, seen + horizon)
+        first, last = chunk * per_chunk, (chunk + 1) * per_chunk
+        actions = first + config.state_tokens
+        for start, end in ((first, actions), (actions, last)):  # the state does not see the actions
+            suffix_spans.append((start, end, starts[i], starts[i] + seen))
+            suffix_spans.append((start, end, starts[-1] + first, starts[-1] + end))
+        suffix_positions += range(seen, seen + per_chunk)
     return Pi05Observations(
         patches=patchify(_pixels(samples, config), config.vision.patch) if image_tokens else None,
         patch_positions=np.arange(image_tokens) % per_image,
@@ -125,7 +129,7 @@ def observations_of(
     )
 
 
-def token_targets(samples: Sequence[Sample], config: Pi05Config) -> dict[str, tuple[TokenTargets, float]]:
+def token_targets(samples: Sequence[Sample], config: PiConfig) -> dict[str, tuple[TokenTargets, float]]:
     """The token losses that the batch has, with their counts. Text is a mean over tokens, and FAST one over samples."""
     starts = prefix_starts(samples, config)
     text_starts = [starts[i] + len(sample.images) * config.vision.tokens for i, sample in enumerate(samples)]
@@ -147,7 +151,7 @@ def flow_targets(
     time: np.ndarray,
     clean_steps: Sequence[int],
     robots: Mapping[str, Robot],
-    config: Pi05Config,
+    config: PiConfig,
 ) -> FlowTargets:
     """Each sample's first `clean_steps` actions are given to the network free of noise, and left out of the loss."""
     actions = np.stack([sample.targets for sample in samples])

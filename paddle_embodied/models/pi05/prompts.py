@@ -1,6 +1,8 @@
 """The text that π0.5 reads: the instruction, and the state written as numbers."""
 
+import abc
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -8,9 +10,10 @@ from paddle_embodied.core import advantage
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Sample, Transform
 from paddle_embodied.core.text import FileTokenizer, Tokenizer
-from paddle_embodied.models.pi05.config import Pi05Config
+from paddle_embodied.models.pi05.config import Pi05Config, PiConfig
 from paddle_embodied.transforms.vectors import pad_columns
 
+Config = TypeVar("Config", bound=PiConfig)
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
 
 
@@ -40,37 +43,45 @@ def _require_start_token(tokenizer: Tokenizer) -> None:
     start = tokenizer.backend.token_to_id("<bos>")
     require(
         start is None or tokenizer.encode("Task")[:1] == [start],
-        "The tokenizer has a <bos> token but does not start a text with it, which π0.5 needs. Its tokenizer.json was "
+        "The tokenizer has a <bos> token but does not start a text with it, which Gemma needs. Its tokenizer.json was "
         "probably saved with add_bos_token off. Set --tokenizer-path to an unchanged google/paligemma-3b-pt-224.",
     )
 
 
+def bare_tokens(tokenizer: Tokenizer, instruction: str) -> list[int]:
+    """openpi's prompt without a state. The newline is encoded apart, so that it cannot merge with the last word."""
+    return tokenizer.encode(_clean(instruction)) + tokenizer.encode("\n", special_tokens=False)
+
+
 @dataclass(frozen=True)
-class Tokenize(Transform):
+class Prompting(Transform, Generic[Config]):
     tokenizer: Tokenizer
-    config: Pi05Config
+    config: Config
 
     def __post_init__(self) -> None:
         _require_start_token(self.tokenizer)
 
-    def _tokens(self, sample: Sample) -> list[int]:
-        encode, state = self.tokenizer.encode, None
-        task, label = advantage.split(sample.instruction)
-        instruction = (sample.extras.get("subtask") or task) + label
-        if self.config.state_in_prompt and sample.state is not None:
-            state = pad_columns(sample.state[0], max(sample.state.shape[1], self.config.prompt_state_dim))
-        if self.config.prompt_format == "dialogue":
-            return encode(dialogue_prompt(instruction, state))
-        if self.config.prompt_format == "openpi" and state is None:
-            # The newline is encoded apart, so that it cannot merge with the instruction's last character.
-            return encode(_clean(instruction)) + encode("\n", special_tokens=False)
-        return encode(prompt(instruction, state))
+    @abc.abstractmethod
+    def tokens(self, instruction: str, sample: Sample) -> list[int]: ...
 
     def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
-        tokens = self._tokens(sample)
+        task, label = advantage.split(sample.instruction)
+        tokens = self.tokens((sample.extras.get("subtask") or task) + label, sample)
         require(
             len(tokens) <= self.config.max_text_tokens,
             f"The prompt for '{sample.instruction[:60]}' has {len(tokens)} tokens. Raise model.max_text_tokens "
             f"({self.config.max_text_tokens}), which costs nothing for shorter prompts.",
         )
         return sample.with_extras(tokens=tokens)
+
+
+class Tokenize(Prompting[Pi05Config]):
+    def tokens(self, instruction: str, sample: Sample) -> list[int]:
+        state = None
+        if self.config.state_in_prompt and sample.state is not None:
+            state = pad_columns(sample.state[0], max(sample.state.shape[1], self.config.prompt_state_dim))
+        if self.config.prompt_format == "dialogue":
+            return self.tokenizer.encode(dialogue_prompt(instruction, state))
+        if self.config.prompt_format == "openpi" and state is None:
+            return bare_tokens(self.tokenizer, instruction)
+        return self.tokenizer.encode(prompt(instruction, state))

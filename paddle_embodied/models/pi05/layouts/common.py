@@ -21,13 +21,13 @@ from paddle_embodied.core.layouts import Request, RobotSettings, refuse_faults
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.settings import build
 from paddle_embodied.layouts.keys import Fields
-from paddle_embodied.models.pi05.config import Pi05Config
+from paddle_embodied.models.pi05.config import Pi05Config, PiConfig
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 _OWN_FILE = "paddle_embodied.json"
-_PUBLISHED = Pi05Config()
+_PUBLISHED = PiConfig()
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -39,25 +39,29 @@ def _count(request: Request, section: str, key: str) -> int | None:
     return int(text) if text.isdecimal() and int(text) else None
 
 
-def read_sizes(folder: Folder, shapes: Shapes, request: Request) -> tuple[dict[str, Any], dict[str, str]]:
+def title_of(shapes: Shapes) -> str:
+    """Which network the tensors make. Only π0.5's expert has adaptive norms, and π0-FAST has no expert."""
+    expert = [name for name in shapes if ".gemma_expert." in name]
+    return "π0-FAST" if not expert else "π0.5" if any(".dense." in name for name in expert) else "π0"
+
+
+def read_sizes(folder: Folder, shapes: Shapes, request: Request, title: str) -> tuple[dict[str, Any], dict[str, str]]:
     """The `model:` settings that the shapes show, and those that must be asked for. No shape shows a head count."""
 
     def matching(ending: str) -> list[tuple[int, ...]]:
         found = [shape for name, shape in shapes.items() if re.search(f"{ending}$", name)]
         if not found:
-            raise UserError(f"{folder.location(WEIGHTS)} is not a whole π0.5: no tensor is named like `{ending}`.")
+            raise UserError(f"{folder} does not hold a whole {title}: no tensor is named like `{ending}`.")
         return found
 
-    expert_names = [name for name in shapes if ".gemma_expert." in name]
-    require(
-        not expert_names or any(".dense." in name for name in expert_names),
-        f"{folder} holds a π0, not a π0.5: its action expert has no adaptive norms. Only π0.5 is supported.",
-    )
     vision_mlps = matching(r"vision_tower\..*\.mlp\.fc1\.weight")
     language_mlps = matching(r"language_model\.layers\.\d+\.mlp\.up_proj\.weight")
     vision_mlp, vision_width = vision_mlps[0]
     language_mlp, language_width = language_mlps[0]
     expert_mlp, expert_width = matching(r"gemma_expert\..*\.mlp\.up_proj\.weight")[0]
+    require(
+        title_of(shapes) == title, f"{folder} is said to hold a {title}, but has the tensors of a {title_of(shapes)}."
+    )
     patch = matching(r"patch_embedding\.weight")[0][-1]
     key_heads = _count(request, "language", "key_heads") or _PUBLISHED.language.key_heads
     head_size = matching(r"language_model\..*\.k_proj\.weight")[0][0] // key_heads
@@ -94,30 +98,38 @@ def read_sizes(folder: Folder, shapes: Shapes, request: Request) -> tuple[dict[s
         "vocab_size": matching(r"paligemma\.(lm_head|.*embed_tokens)\.weight")[0][0],
         "max_action_dim": matching(r"action_out_proj\.weight")[0][0],
     }
+    if title == "π0":
+        sizes["max_state_dim"] = matching(r"state_proj\.weight")[0][1]
     return sizes, missing
 
 
-def check_expressible(layout: str, config: Pi05Config, robot: Robot, faults: Mapping[str, bool]) -> None:
-    """`faults` are the layout's own: each thing that it cannot express, and whether the policy has it."""
-    has_borders = robot.takes_any_size or any(height != width for height, width in robot.active_cameras.values())
-    shared = {
-        "a robot without a state": not robot.state_dim,
+def prompt_faults(layout: str, config: Pi05Config, robot: Robot) -> dict[str, bool]:
+    """π0.5's prompts that the layout's project does not write."""
+    return {
         "model.prompt_format=dialogue": config.prompt_format == "dialogue",
-        "model.subtasks.predict": config.subtasks.predict,
         f"model.prompt_state_dim={config.prompt_state_dim}, because it does not pad the state": (
             config.state_in_prompt and config.prompt_state_dim > robot.state_dim
-        ),
-        f"model.image_border={config.image_border}, because it pads frames with black": (
-            config.image_border != -1 and has_borders
         ),
         f"model.prompt_format={config.prompt_format} for a prompt without the state": (
             not config.state_in_prompt and config.prompt_format != layout
         ),
     }
+
+
+def check_expressible(layout: str, config: PiConfig, robot: Robot, faults: Mapping[str, bool]) -> None:
+    """`faults` are the layout's own: each thing that it cannot express, and whether the policy has it."""
+    has_borders = robot.takes_any_size or any(height != width for height, width in robot.active_cameras.values())
+    shared = {
+        "a robot without a state": not robot.state_dim,
+        "model.subtasks.predict": config.subtasks.predict,
+        f"model.image_border={config.image_border}, because it pads frames with black": (
+            config.image_border != -1 and has_borders
+        ),
+    }
     refuse_faults(layout, {**shared, **faults})
 
 
-def warn_of_other_resizing(config: Pi05Config, project: str, method: str) -> None:
+def warn_of_other_resizing(config: PiConfig, project: str, method: str) -> None:
     if config.resize_method != method:
         logger.warning(
             f"This policy has model.resize_method={config.resize_method}, and {project} resizes by {method}. Its "
@@ -125,20 +137,20 @@ def warn_of_other_resizing(config: Pi05Config, project: str, method: str) -> Non
         )
 
 
-def warn_of_other_sizes(config: Pi05Config, project: str, consequence: str) -> None:
+def warn_of_other_sizes(config: PiConfig, project: str, consequence: str) -> None:
     """It is no error, because a small export is how a layout is tested, with that project's constants patched."""
     side = SiglipSize.patch * (config.vision.image_size // config.vision.patch)  # the image's size is no constant
-    published = Pi05Config(vision=SiglipSize(image_size=side))
+    published = PiConfig(vision=SiglipSize(image_size=side))
     names = ("vision", "language", "expert_width", "expert_mlp", "vocab_size")
     if differing := [f"model.{name}" for name in names if getattr(config, name) != getattr(published, name)]:
         logger.warning(
-            f"{project} builds π0.5 only at the published size, and this policy differs in {brief(differing)}. "
-            f"Unless its size constants are changed to match, {consequence}."
+            f"{project} builds {config.title} only at the published size, and this policy differs in "
+            f"{brief(differing)}. Unless its size constants are changed to match, {consequence}."
         )
 
 
 def write_own_file(
-    folder: Path, config: Pi05Config, robot: Robot, model_keys: tuple[str, ...] = (), **robot_settings: Any
+    folder: Path, config: PiConfig, robot: Robot, model_keys: tuple[str, ...] = (), **robot_settings: Any
 ) -> None:
     heads = {"vision": {"heads": config.vision.heads}, "language": {"key_heads": config.language.key_heads}}
     model = heads | {key: dataclasses.asdict(config)[key] for key in model_keys}

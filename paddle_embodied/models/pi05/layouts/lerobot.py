@@ -1,6 +1,8 @@
-"""LeRobot's π0.5 folder: as 0.7.1 saves it, and in the older forms of the published checkpoints."""
+"""LeRobot's π0.5 folder, and what π0's shares of it: as 0.7.1 saves it, and in the forms of older releases."""
 
+import abc
 import logging
+from typing import Any, ClassVar
 
 from paddle_embodied.core.hub import Folder, is_hub_name
 from paddle_embodied.core.layouts import Origin, Request
@@ -9,11 +11,12 @@ from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
 from paddle_embodied.layouts.lerobot.reading import SavedPolicy
 from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE, Step
 from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
-from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config
+from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config, PiConfig
 from paddle_embodied.models.pi05.layouts.common import (
     WEIGHTS,
     Shapes,
     check_expressible,
+    prompt_faults,
     read_sizes,
     warn_of_other_resizing,
     warn_of_other_sizes,
@@ -24,61 +27,62 @@ from paddle_embodied.models.pi05.layouts.common import (
 _PROMPT = "pi05_prepare_state_tokenizer_processor_step"
 _OLD_BORDER = -3.0  # LeRobot up to 0.4.4 padded frames of 0..1 with -1, and then took them to -1..1
 _PROMPT_KEYS = (Key("include_state_in_prompt", "state_in_prompt", True), Fixed("task_key", "task"), "max_state_dim")
+SHARED_KEYS = (
+    Key("chunk_size", "action_horizon", 50, COUNT),
+    Key("n_action_steps", "replan_steps", None),
+    Key("num_inference_steps", "inference_steps", 10),
+    Fixed("min_period", 4e-3),
+    Fixed("max_period", 4.0),
+    "paligemma_variant action_expert_variant",  # the tensors' shapes give the sizes
+    "empty_cameras",  # they are masked, and take no positions
+    "time_sampling_beta_alpha time_sampling_beta_beta time_sampling_scale time_sampling_offset",
+    "freeze_vision_encoder train_expert_only",
+)
 
 
-class Pi05Layout(LeRobotLayout):
-    policy_type = "pi05"
-    before = (RENAME, TO_BATCH, RELATIVE, NORMALIZE, _PROMPT, TOKENIZE, TO_DEVICE)
-    table = (
-        Key("chunk_size", "action_horizon", 50, COUNT),
-        Key("n_action_steps", "replan_steps", None),
-        Key("num_inference_steps", "inference_steps", 10),
-        Key("rtc_training_max_delay", "rtc.max_delay", 0),
-        Key("tokenizer_max_length", "max_text_tokens", 200),
-        Fixed("use_visual_memory", False),
-        Fixed("use_proprioceptive_memory", False),
-        Fixed("min_period", 4e-3),
-        Fixed("max_period", 4.0),
-        "memory_frames memory_stride memory_temporal_attention_every",
-        "paligemma_variant action_expert_variant",  # the tensors' shapes give the sizes
-        "empty_cameras",  # they are masked, and take no positions
-        "time_sampling_beta_alpha time_sampling_beta_beta time_sampling_scale time_sampling_offset",
-        "freeze_vision_encoder train_expert_only",
-    )
+class PiLayout(LeRobotLayout):
+    config_class: ClassVar[type[PiConfig]]
+
+    @abc.abstractmethod
+    def read_state_input(self, saved: SavedPolicy) -> dict[str, Any]:
+        """Reads how the state reaches the network. Returns the settings that only releases before 0.5 need."""
+
+    @abc.abstractmethod
+    def write_state_input(self, new: NewPolicy) -> None: ...
 
     def read(self, folder: Folder, request: Request) -> Origin:
         return super().read(folder, with_own_file(request, folder))
 
     def complete(self, saved: SavedPolicy) -> None:
         config, shapes = saved.config, saved.folder.tensor_shapes(WEIGHTS)
-        sizes, saved.missing = read_sizes(saved.folder, shapes, saved.request)
+        sizes, saved.missing = read_sizes(saved.folder, shapes, saved.request, self.config_class.title)
         config.expect("image_resolution", [sizes["vision"]["image_size"]] * 2)
         config.expect("max_action_dim", sizes["max_action_dim"])
-        saved.model |= sizes | read_keys(saved.required(_PROMPT), _PROMPT_KEYS) | {"prompt_format": "lerobot"}
+        saved.model |= sizes | {"prompt_format": "lerobot"}
+        as_then = self.read_state_input(saved) | {"image_border": _OLD_BORDER}
         saved.read_masked_prompt(config.take("text_tokenizer_name", TOKENIZER))
         saved.read_scaling()
         saved.read_relative_actions()
         saved.read_chunking(has_modes=True)
         saved.drop_unseen_cameras()
-        state_width = config.take("max_state_dim", 32)
         if _is_from_before_0_5(shapes):
-            saved.model |= {"prompt_state_dim": state_width, "image_border": _OLD_BORDER}
+            saved.model |= as_then
+            todays = " ".join(f"model.{key}={getattr(self.config_class, key):g}" for key in as_then)
             logging.getLogger(__name__).info(
                 f"{saved.folder} was trained by LeRobot 0.4.4 or earlier, and is given its inputs as it was then. To "
-                "give them as LeRobot now does, which `export --layout lerobot` needs, set model.prompt_state_dim=0 "
-                "model.image_border=-1."
+                f"give them as LeRobot now does, which `export --layout lerobot` needs, set {todays}."
             )
 
     def write_extras(self, new: NewPolicy) -> None:
-        config: Pi05Config = new.config
+        config: PiConfig = new.config
         check_expressible(self.name, config, new.robot, {"model.adapt_to_pi": config.adapt_to_pi})
+        self.write_state_input(new)
         write_tokenizer(new.folder / "tokenizer", new.family.tokenizer, pad_token=0)  # padding is masked
         new.keys |= {
             "max_action_dim": new.family.width("action"),
             "image_resolution": [config.vision.image_size] * 2,
             "text_tokenizer_name": config.tokenizer if is_hub_name(config.tokenizer) else TOKENIZER,
         }
-        new.steps[_PROMPT] = Step({} if config.state_in_prompt else {"include_state_in_prompt": False})
         new.write_prompt(config.max_text_tokens)
         new.write_scaling(config.scaling)
         new.write_relative_actions()
@@ -86,6 +90,28 @@ class Pi05Layout(LeRobotLayout):
         write_own_file(new.folder, config, new.robot)
         warn_of_other_sizes(config, "LeRobot", "it prints a warning and goes on with random weights")
         warn_of_other_resizing(config, "LeRobot", "bilinear")
+
+
+class Pi05Layout(PiLayout):
+    policy_type = "pi05"
+    config_class = Pi05Config
+    before = (RENAME, TO_BATCH, RELATIVE, NORMALIZE, _PROMPT, TOKENIZE, TO_DEVICE)
+    table = (
+        *SHARED_KEYS,
+        Key("rtc_training_max_delay", "rtc.max_delay", 0),
+        Key("tokenizer_max_length", "max_text_tokens", 200),
+        Fixed("use_visual_memory", False),
+        Fixed("use_proprioceptive_memory", False),
+        "memory_frames memory_stride memory_temporal_attention_every",
+    )
+
+    def read_state_input(self, saved: SavedPolicy) -> dict[str, Any]:
+        saved.model |= read_keys(saved.required(_PROMPT), _PROMPT_KEYS)
+        return {"prompt_state_dim": saved.config.take("max_state_dim", 32)}
+
+    def write_state_input(self, new: NewPolicy) -> None:
+        new.refuse(prompt_faults(self.name, new.config, new.robot))
+        new.steps[_PROMPT] = Step({} if new.config.state_in_prompt else {"include_state_in_prompt": False})
 
 
 def _is_from_before_0_5(shapes: Shapes) -> bool:

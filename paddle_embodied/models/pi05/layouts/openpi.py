@@ -3,13 +3,13 @@
 openpi keeps the horizon, the prompt's form and the robot in a named config in its code, so the user is asked for them.
 """
 
+import abc
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,17 +21,19 @@ from paddle_embodied.core.sample import UNNAMED, Robot
 from paddle_embodied.core.text import FileTokenizer, Tokenizer
 from paddle_embodied.layouts.keys import Fields, says, section
 from paddle_embodied.models.pi05.aloha import ALOHA_WIDTH
-from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config
+from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config, PiConfig
 from paddle_embodied.models.pi05.layouts.common import (
     WEIGHTS,
     check_expressible,
+    prompt_faults,
     read_sizes,
+    title_of,
     warn_of_other_resizing,
     warn_of_other_sizes,
     with_own_file,
     write_own_file,
 )
-from paddle_embodied.robots.conventions import Conventions
+from paddle_embodied.models.pi05.layouts.named_configs import NAMED_CONFIGS, named_config
 from paddle_embodied.robots.scaling import Normalizer, Scale, Scaling
 from paddle_embodied.robots.statistics import Summaries, Summary
 
@@ -48,46 +50,12 @@ _NUDGE = 1e-9
 # We give the model 0 for a state dimension that never moved in training. This spread takes any value within 4,096 of
 # its own into the same bin. A wider one would lose digits, since openpi scales the state back for relative actions.
 _FLAT_SPREAD, _HALF_BIN = 2.0**20, 1 / 256
-_ALWAYS = {"scaling": "q99", "prompt_format": "openpi", "resize_method": "bilinear_8bit", "float32_times": True}
+_FLAT_DEVIATION = 2.0**40  # the same for π0, which has no bins, and loses no digits around a mean
+_ALWAYS = {"prompt_format": "openpi", "resize_method": "bilinear_8bit", "float32_times": True}
 _IN_CODE = {
     "action_horizon": "`action_horizon` in the openpi config that it was trained with",
-    "state_in_prompt": "that config's `discrete_state_input`, true or false",
     "relative_action_dims": "the dimensions that its `DeltaActions` masks, or [] if it has none",
     "adapt_to_pi": "its `adapt_to_pi`, true or false",
-}
-
-
-@dataclass(frozen=True)
-class _NamedConfig:
-    """One of openpi's own configs, which `robot.embodiment` may name."""
-
-    asset: str
-    model: Mapping[str, Any]  # the settings in `_IN_CODE`
-    robot: RobotSettings
-
-
-def _model(horizon: int, has_state: bool, relative: Sequence[int] = (), adapt_to_pi: bool = False) -> dict[str, Any]:
-    return dict(zip(_IN_CODE, (horizon, has_state, list(relative), adapt_to_pi), strict=True))
-
-
-_NAMED_CONFIGS = {
-    "pi05_libero": _NamedConfig(
-        "physical-intelligence/libero",
-        _model(10, has_state=False),
-        RobotSettings(
-            cameras=("image", "wrist_image"), state_dim=8, action_dim=7, fps=10, conventions=Conventions(replan_steps=5)
-        ),
-    ),
-    "pi05_droid": _NamedConfig(
-        "droid",
-        _model(15, has_state=True),
-        RobotSettings(cameras=("exterior_image_1_left", "wrist_image_left"), state_dim=8, action_dim=8, fps=15),
-    ),
-    "pi05_aloha": _NamedConfig(
-        "trossen",
-        _model(50, has_state=True, relative=[*range(6), *range(7, 13)], adapt_to_pi=True),
-        RobotSettings(cameras=("cam_high", "cam_left_wrist", "cam_right_wrist"), state_dim=14, action_dim=14, fps=50),
-    ),
 }
 
 
@@ -98,6 +66,18 @@ def _is_orbax(folder: Folder) -> bool:
 
 class OpenpiLayout(WritableLayout):
     name = "openpi"
+    config_class: ClassVar[type[PiConfig]]
+    scaling: ClassVar[Scaling]  # its code ties this to the network
+    in_code: ClassVar[Mapping[str, str]] = _IN_CODE  # the settings that its configs give, and what it calls them
+    own_keys: ClassVar[tuple[str, ...]] = ()  # further settings for the file of our own
+
+    @abc.abstractmethod
+    def faults(self, family: Any, robot: Robot) -> Mapping[str, bool]:
+        """Each thing that openpi cannot do with this network, and whether the policy has it."""
+
+    @abc.abstractmethod
+    def config_arguments(self, config: Any) -> str:
+        """Those of its `Pi0Config` that depend on the network."""
 
     def recognises(self, folder: Folder) -> bool:
         if _is_orbax(folder):
@@ -108,7 +88,9 @@ class OpenpiLayout(WritableLayout):
             return False
         if not (says(folder, "paligemma_variant") or folder.has("assets") or folder.has("metadata.pt")):
             return False
-        return any(name.startswith("paligemma_with_expert.") for name in folder.tensor_shapes(WEIGHTS))
+        shapes = folder.tensor_shapes(WEIGHTS)
+        is_openpis = any(name.startswith("paligemma_with_expert.") for name in shapes)
+        return is_openpis and title_of(shapes) == self.config_class.title
 
     def read(self, folder: Folder, request: Request) -> Origin:
         require(
@@ -118,19 +100,20 @@ class OpenpiLayout(WritableLayout):
             "--precision float32`, copy the checkpoint's assets/ into OUT, and give OUT here.",
         )
         request = with_own_file(request, folder)
-        named = _NAMED_CONFIGS.get(request.robot.embodiment or "")
+        title = self.config_class.title
+        named = named_config(request.robot.embodiment, title)
         given = request.robot.over(named.robot) if named else request.robot
-        found, missing = read_sizes(folder, folder.tensor_shapes(WEIGHTS), request)
-        stated = {**(named.model if named else {}), **_read_config(folder), **request.model}
-        model = _ALWAYS | stated | found
+        found, missing = read_sizes(folder, folder.tensor_shapes(WEIGHTS), request, title)
+        stated = {**(named.settings(list(self.in_code)) if named else {}), **_read_config(folder), **request.model}
+        model = _ALWAYS | {"scaling": self.scaling} | stated | found
         assets = _read_assets(folder, given.statistics)
         asset = next(iter(assets)) if len(assets) == 1 else named.asset if named else given.embodiment
         summaries = assets.get(asset or "", {})
         robot = _robot(given, summaries, found["max_action_dim"])
-        unstated = {f"model.{key}": meaning for key, meaning in _IN_CODE.items() if key not in stated}
+        unstated = {f"model.{key}": meaning for key, meaning in self.in_code.items() if key not in stated}
         if robot.action_dim != ALOHA_WIDTH:
             unstated.pop("model.adapt_to_pi", None)
-        missing |= _questions(unstated, robot)
+        missing |= _questions(unstated, robot, title)
         if not summaries:
             known = f" Or choose one of its assets with robot.embodiment: {brief(assets)}" if assets else ""
             missing["robot.statistics"] = f"the robot's {_STATISTICS}.{known}"
@@ -158,22 +141,31 @@ class OpenpiLayout(WritableLayout):
 
     def write(self, export: Export, folder: Path) -> None:
         model, robot = export.model, export.only_robot(self.name)
-        config: Pi05Config = model.configs[robot.embodiment]
-        _check_expressible(config, robot, model.tokenizer)
+        config: PiConfig = model.configs[robot.embodiment]
+        faults = {**_faults(config, robot, model.tokenizer), **self.faults(model, robot)}
+        check_expressible(self.name, config, robot, faults)
         asset = "/".join(re.findall(r"\w[\w.-]*", robot.embodiment)) or UNNAMED  # it becomes a path
         (folder / "assets" / asset).mkdir(parents=True)
-        stored = norm_stats(export.statistics[robot.embodiment], config.scaling)
+        stored = norm_stats(export.statistics[robot.embodiment], config.scaling, self.scaling)
         write_json(folder / "assets" / asset / _STATISTICS, stored)
         variants = {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m", "precision": "float32"}
         shape = {"action_dim": model.width("action"), "action_horizon": config.action_horizon}
         write_json(folder / _CONFIG, shape | variants)
         model.tokenizer.save(folder / "tokenizer")  # for our own reader: openpi always fetches PaliGemma's
-        kept = (*_IN_CODE, "inference_steps", "max_text_tokens", "resize_method", "float32_times", "rtc")
+        kept = (
+            *self.in_code,
+            *self.own_keys,
+            "inference_steps",
+            "max_text_tokens",
+            "resize_method",
+            "float32_times",
+            "rtc",
+        )
         described = {"state_dim": robot.state_dim, "action_dim": robot.action_dim}
         write_own_file(folder, config, robot, kept, **described)
         warn_of_other_sizes(config, "openpi", "it refuses the weights")
         warn_of_other_resizing(config, "openpi", "bilinear_8bit")
-        logger.info(_config_to_write(config, robot, model.width("action"), asset))
+        logger.info(_config_to_write(config, robot, model.width("action"), asset, self.config_arguments(config)))
         # The embedding is tied to `lm_head` there, and openpi's strict loader takes only one of the two.
         tensors = {
             name.removeprefix("model.").replace(".vision_tower.", ".vision_tower.vision_model."): tensor
@@ -181,6 +173,18 @@ class OpenpiLayout(WritableLayout):
             if not name.endswith(".embed_tokens.weight")
         }
         export.save_tensors(folder / WEIGHTS, tensors)
+
+
+class Pi05OpenpiLayout(OpenpiLayout):
+    config_class = Pi05Config
+    scaling = "q99"
+    in_code = _IN_CODE | {"state_in_prompt": "its `discrete_state_input`, true or false"}
+
+    def faults(self, family: Any, robot: Robot) -> Mapping[str, bool]:
+        return prompt_faults(self.name, family.configs[robot.embodiment], robot)
+
+    def config_arguments(self, config: Any) -> str:
+        return f"pi05=True, discrete_state_input={config.state_in_prompt}"
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
@@ -215,8 +219,8 @@ def _read_statistics(stored: Any, where: str) -> Summaries:
     return found
 
 
-def norm_stats(summaries: Summaries, scaling: Scaling) -> dict[str, Any]:
-    """openpi scales π0.5 by quantiles alone, so any scaling of ours is written as the quantiles that equal it."""
+def norm_stats(summaries: Summaries, scaling: Scaling, theirs: Scaling = "q99") -> dict[str, Any]:
+    """openpi has one scaling for each network, so any of ours is written as the figures of `theirs` that equal it."""
     stored = {}
     for kind, key in _KEYS.items():
         summary, scale = summaries[kind], summaries[kind].scale(scaling)
@@ -230,6 +234,11 @@ def norm_stats(summaries: Summaries, scaling: Scaling) -> dict[str, Any]:
             "q01": low,
             "q99": np.maximum(high - OPENPI.range_epsilon, low),
         }
+        if theirs == "mean_std":
+            flat = _FLAT_DEVIATION if kind == "state" else 0
+            deviation = np.where(scale.spread == 0, flat, np.maximum(scale.spread - OPENPI.std_epsilon, 0))
+            known = {name: values for name in _NAMES if np.isfinite(values := getattr(summary, name)).all()}
+            lists |= known | {"mean": scale.centre, "std": deviation}
         stored[key] = {name: values.tolist() for name, values in lists.items()}
     return {"norm_stats": stored}
 
@@ -248,7 +257,7 @@ def _robot(given: RobotSettings, summaries: Summaries, padded_width: int) -> Rob
     )
 
 
-def _questions(unstated: Mapping[str, str], robot: Robot) -> dict[str, str]:
+def _questions(unstated: Mapping[str, str], robot: Robot, title: str) -> dict[str, str]:
     """One entry of `Published.missing`, since a config's name answers them all, and training asks none of them."""
     asked = dict(unstated)
     if not robot.cameras:
@@ -258,25 +267,25 @@ def _questions(unstated: Mapping[str, str], robot: Robot) -> dict[str, str]:
             asked[f"robot.{kind}_dim"] = f"the width of the robot's {kind}"
     if not asked:
         return {}
-    heading = f"the openpi config that it was trained with, if that is one of {brief(_NAMED_CONFIGS)}. Otherwise:"
+    names = ", ".join(NAMED_CONFIGS[title])
+    heading = f"the openpi config that it was trained with, if that is one of {names}. Otherwise:"
     return {"robot.embodiment": "\n".join([heading, *(f"    {key}=...  {text}" for key, text in asked.items())])}
 
 
-def _check_expressible(config: Pi05Config, robot: Robot, tokenizer: Tokenizer) -> None:
+def _faults(config: PiConfig, robot: Robot, tokenizer: Tokenizer) -> dict[str, bool]:
     is_gemmas = isinstance(tokenizer, FileTokenizer) and tokenizer.backend.token_to_id("<bos>") == 2
-    faults = {
+    return {
         "a tokenizer other than PaliGemma's, such as model.tokenizer=builtin": not is_gemmas,
         f"more than {_CAMERA_SLOTS} cameras": len(robot.active_cameras) > _CAMERA_SLOTS,
         f"a model.vision.image_size other than {_IMAGE_SIZE}": config.vision.image_size != _IMAGE_SIZE,
     }
-    check_expressible(OpenpiLayout.name, config, robot, faults)
 
 
-def _config_to_write(config: Pi05Config, robot: Robot, action_width: int, asset: str) -> str:
+def _config_to_write(config: PiConfig, robot: Robot, action_width: int, asset: str, arguments: str) -> str:
     lines = [
         "openpi takes these from its config, and not from the folder:",
-        f"  Pi0Config(pi05=True, action_dim={action_width}, action_horizon={config.action_horizon}, "
-        f"max_token_len={config.max_text_tokens}, discrete_state_input={config.state_in_prompt})",
+        f"  Pi0Config({arguments}, action_dim={action_width}, action_horizon={config.action_horizon}, "
+        f"max_token_len={config.max_text_tokens})",
         f"  AssetsConfig(asset_id={asset!r}), and sample_kwargs={{'num_steps': {config.inference_steps}}}",
         f"  its image slots, in order: {brief(robot.active_cameras)}; and the first {robot.action_dim} outputs",
     ]
