@@ -261,10 +261,14 @@ class Trainer:
                 stopped_by = max(number for number, _ in self.world.count_objects("the end of a step", stop.signal()))
                 is_last = self.step == config.train_iters
                 validates = held_out and (is_last or self.step % config.eval_interval == 0)
-                validation = self.validate(held_out()) if held_out and validates else {}
-                if is_last or validates or self.step % config.log_interval == 0:
-                    for log in logs:
-                        log.write(row | validation)
+                validation: dict[str, float] = {}
+                try:
+                    if held_out and validates:
+                        validation = self.validate(held_out())
+                finally:  # a step that is saved after an error has its row
+                    if is_last or validates or self.step % config.log_interval == 0:
+                        for log in logs:
+                            log.write(row | validation)
                 self._check_progress()
                 for hook in self.hooks:
                     with self.computing():

@@ -101,6 +101,15 @@ def test_open_loop_uses_the_held_out_episodes(tiny_run, tmp_path, capsys):
     assert (tmp_path / "report.html").read_text().count("data:image/svg+xml") == 7
 
 
+def test_open_loop_names_its_checkpoint_and_keeps_anothers_report(tiny_run, tmp_path):
+    for step in (2, 4, 4):
+        command = ["eval", tiny_run / f"checkpoints/step_{step}", "--benchmark", "open-loop"]
+        assert main([*command, "--output-dir", tmp_path]) == 0
+    (earlier,) = tmp_path.glob("earlier_*")
+    assert f"The checkpoint is {tiny_run}/checkpoints/step_2." in (earlier / "report.html").read_text()
+    assert f"The checkpoint is {tiny_run}/checkpoints/step_4." in (tmp_path / "report.html").read_text()
+
+
 def test_open_loop_scores_each_dataset_of_a_mixture(tmp_path, capsys):
     entries = {
         "full": {"embodiment": "a"},

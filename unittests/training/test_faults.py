@@ -5,12 +5,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
+from paddle_embodied import load_config, train
 from paddle_embodied.checkpoint.reading import Checkpoint, list_checkpoints
 from unittests.launching import finish, start
-from unittests.training.runs import curves, metrics
+from unittests.training.runs import curves, metrics, saved_steps
 
 
 def command(folder, *more, steps=3):
@@ -70,6 +72,12 @@ def test_a_failing_rank_ends_the_job_and_is_named_once(tmp_path, fault, message)
     )
     assert status == 1
     assert output.count(message) == 1, output
+    assert saved_steps(tmp_path) == ([1] if fault in ("mistake", "raise") else []), output
+    if fault == "raise":
+        flags = {"dataset_format": "dummy", "train_iters": 3, "global_batch_size": 8}
+        train(load_config("pi05_tiny", output_dir=tmp_path / "whole", **flags))
+        train(load_config(output_dir=tmp_path, resume=True, trainer_type="default"))
+        np.testing.assert_allclose(curves(tmp_path), curves(tmp_path / "whole"), rtol=1e-4)
     assert not any(b"secret-4711" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
