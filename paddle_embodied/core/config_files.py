@@ -15,7 +15,7 @@ import yaml
 
 from paddle_embodied.core.errors import UserError, require, unknown
 from paddle_embodied.core.files import read_text
-from paddle_embodied.core.registry import canonical
+from paddle_embodied.core.registry import canonical, module_path
 
 SECTIONS = ("model", "data", "training")
 MAX_NODES = 2_000_000  # keys and values, after YAML aliases are expanded
@@ -118,7 +118,7 @@ def read_config_file(
         require(key not in SECTIONS or isinstance(value, dict), f"In {path}, `{key}:` must hold `key: value` pairs.")
     listed = values.get("imports", [])
     names = map(str, listed if isinstance(listed, list) else [listed])
-    imports = [str(path.parent / name) if (path.parent / name).exists() else name for name in names]
+    imports = [str(module_path(name, path.parent) or name) for name in names]
     inherited: dict[str, Any] = {"imports": []}
     if "base" in values:
         base = str(values.pop("base"))

@@ -51,11 +51,15 @@ register_reader = READERS.register
 register_benchmark = BENCHMARKS.register
 
 
+def module_path(name: str, folder: Path) -> Path | None:
+    """The file or package folder that `name` stands for in `folder`. The `.py` may be left out."""
+    return next((path.resolve() for path in (folder / f"{name}.py", folder / name) if path.exists()), None)
+
+
 def import_extensions(names: Iterable[str]) -> None:
     """Imports the user's modules, files or package folders, so that what they register becomes known."""
     for name in names:
-        path = Path(name).resolve()
-        if path.exists():
+        if path := module_path(name, Path()):
             sys.path += [] if str(path.parent) in sys.path else [str(path.parent)]
             name = path.stem
         try:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from paddle_embodied import UserError, load_config
@@ -47,6 +49,16 @@ def test_mistakes_name_their_mend(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(f"base: pi05_tiny\n{text}")
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("written", ["{}", "{}.py"])
+def test_a_module_beside_the_file_is_imported_with_or_without_its_suffix(tmp_path, monkeypatch, written):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    name = f"beside_{len(written)}"
+    (tmp_path / f"{name}.py").write_text("")
+    (tmp_path / "run.yaml").write_text(f"base: pi05_tiny\nimports: [{written.format(name)}]")
+    load_config(tmp_path / "run.yaml")
+    assert sys.modules.pop(name).__file__ == str(tmp_path / f"{name}.py")
 
 
 def test_a_file_cannot_inherit_from_itself(tmp_path):
