@@ -196,6 +196,11 @@ class Model(abc.ABC, Generic[Config]):
         """Its `model:` keys, if it can start from a published model of another type with these. See `backbone_map`."""
         return None
 
+    @property
+    def backbone_source(self) -> str | None:
+        """The weights that a part of it starts from without --pretrained-checkpoint: a path or a hub name."""
+        return None
+
     def backbone_map(self, policy: Any) -> WeightMap:
-        """What the policy's tensors are called in the files of such a model."""
+        """What the policy's tensors are called in the files of such a model, or of its `backbone_source`."""
         return self.weight_map(policy)

@@ -21,17 +21,25 @@ class LazyTensor:
 
 @dataclass(frozen=True)
 class Upstream:
-    """One of our tensors, as it is stored upstream: transposed if `transpose`, then reshaped to `shape`."""
+    """One of our tensors, as it is stored upstream: transposed if `transpose`, then reshaped to `shape`.
+
+    `axes` gives the order in which ours lie there, where that is not simply the reverse.
+    """
 
     names: tuple[str, ...]  # the first is written; any is read
     shape: tuple[int, ...]
     transpose: bool = False
+    axes: tuple[int, ...] = ()
+
+    def _order(self, count: int) -> Sequence[int]:
+        return self.axes or range(count)[:: -1 if self.transpose else 1]
 
     def to_ours(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        return array.reshape(tuple(shape)[::-1]).T if self.transpose else array.reshape(shape)
+        order = self._order(len(shape))
+        return array.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
     def from_ours(self, array: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(array.T if self.transpose else array).reshape(self.shape)
+        return np.ascontiguousarray(array.transpose(self._order(array.ndim))).reshape(self.shape)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * functional.sigmoid(1.702 * x),
+    "relu": functional.relu,
+    "mish": lambda x: x * functional.softplus(x).tanh(),
 }
 
 

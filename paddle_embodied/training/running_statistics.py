@@ -75,6 +75,10 @@ def _over_ranks(layer: nn.Layer, forward: Callable[[Tensor], Tensor], x: Tensor)
     if not layer.training:
         return forward(x)
     options: Any = internals.batch_norm_options(layer)
+    momentum, epsilon, data_format, activation = options
     mean, variance = internals.statistics_of(layer).values()
-    y = batch_norm_over_ranks(x, (mean, variance), layer.weight, layer.bias, *options[:3])
-    return getattr(nn.functional, options[3])(y) if options[3] else y
+    unbiased = getattr(layer, "keeps_unbiased_variance", False)
+    y = batch_norm_over_ranks(
+        x, (mean, variance), layer.weight, layer.bias, momentum, epsilon, data_format, True, unbiased
+    )
+    return getattr(nn.functional, activation)(y) if activation else y

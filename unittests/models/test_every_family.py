@@ -125,6 +125,7 @@ def chunks_of(policy, prompt="pick the pear"):
         observation = {
             "images": images,
             "state": np.zeros(robot.state_dim),
+            "step": 0,
             "prompt": prompt,
             "embodiment": name,
         }

@@ -32,7 +32,7 @@ def _own_sums(x: Tensor, data_format: str) -> Tensor:
 
 
 class _Statistics(PyLayer):
-    """Gives the mean and the variance, and passes scale and shift on: their gradients are the sums that `x` needs."""
+    """Gives the mean, variance and count, and passes scale and shift on: their gradients are the sums `x` needs."""
 
     @staticmethod
     def forward(
@@ -45,8 +45,8 @@ class _Statistics(PyLayer):
         mean = sums[0] / sums[2]
         statistics = [item.astype(scale.dtype) for item in (mean, sums[1] / sums[2] - mean.square(), sums[2])]
         ctx.save_for_backward(x, scale.clone(), *statistics)
-        ctx.mark_non_differentiable(*statistics[:2])
-        return scale.clone(), shift.clone(), *statistics[:2]
+        ctx.mark_non_differentiable(*statistics)
+        return scale.clone(), shift.clone(), *statistics
 
     @staticmethod
     def backward(ctx: Any, d_scale: Tensor, d_shift: Tensor, *_: Tensor) -> Any:
@@ -69,13 +69,18 @@ def batch_norm_over_ranks(
     epsilon: float,
     data_format: str,
     counts: bool = True,
+    unbiased: bool = False,
 ) -> Tensor:
-    """In training mode. It also updates the running mean and variance. A filler batch has `counts=False`."""
+    """In training mode. It also updates the running mean and variance, which PyTorch keeps `unbiased`.
+
+    A filler batch has `counts=False`.
+    """
     scale = paddle.ones_like(running[0]) if scale is None else scale
     shift = paddle.zeros_like(running[0]) if shift is None else shift
     with paddle.amp.auto_cast(False):
-        scale, shift, mean, variance = _Statistics.apply(x, scale, shift, epsilon, data_format, counts)
+        scale, shift, mean, variance, count = _Statistics.apply(x, scale, shift, epsilon, data_format, counts)
         with paddle.no_grad():
-            for kept, new in zip(running, (mean, variance), strict=True):
+            spread = variance * count / (count - 1).clip(1) if unbiased else variance
+            for kept, new in zip(running, (mean, spread), strict=True):
                 internals.copy_into(kept, kept * momentum + new.astype(kept.dtype) * (1 - momentum))
         return internals.normalized(x, mean, variance, scale, shift, epsilon, data_format)

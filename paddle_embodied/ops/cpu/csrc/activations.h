@@ -38,7 +38,7 @@ BUNCH_OPERATOR(/)
   return bunch_of([&](int i) { return x.at[i] < -80.f ? Vec{} : series.at[i] * (Vec)((Bits)shifted.at[i] << 23); });
 }
 
-enum Activation { kSilu, kTanhGelu, kGelu, kQuickGelu };  // the order of ACTIVATIONS in activation.py
+enum Activation { kSilu, kTanhGelu, kGelu, kQuickGelu, kRelu, kMish };  // the order of ACTIVATIONS in activation.py
 
 // Each activation is x * share(x). Gives the share and its derivative.
 template <Activation kind>
@@ -50,6 +50,14 @@ template <Activation kind>
     const Bunch series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
     const Bunch tail = slope * t * series;
     share = bunch_of([&](int i) { return x.at[i] < 0.f ? tail.at[i] : 1.f - tail.at[i]; });
+  } else if constexpr (kind == kRelu) {
+    share = bunch_of([&](int i) { return x.at[i] > 0.f ? splat(1.f) : Vec{}; });
+    slope = {};
+  } else if constexpr (kind == kMish) {  // tanh(log(1 + e)) is n / (n + 2)
+    const Bunch e = exponential(bunch_of([&](int i) { return smaller(splat(20.f), x.at[i]); })), n = e * (e + 2.f);
+    const Bunch inverse = 1.f / (n + 2.f);
+    share = n * inverse;
+    slope = 4.f * e * inverse * (e + 1.f) * inverse;
   } else {
     constexpr float linear = kind == kSilu ? 1.f : kind == kQuickGelu ? 1.702f : 1.59576912f;
     constexpr float cubic = kind == kTanhGelu ? 0.0713548163f : 0.f;

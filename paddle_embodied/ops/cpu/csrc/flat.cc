@@ -48,7 +48,7 @@ inline uint32_t scrambled(uint32_t bits) {  // the finalizer of MurmurHash3
 extern "C" void activation(const float* x, const float* up, const float* d_y, float* out, float* d_up, Size count,
                            Size kind) {
   constexpr decltype(&activate<kSilu>) kernels[] = {activate<kSilu>, activate<kTanhGelu>, activate<kGelu>,
-                                                    activate<kQuickGelu>};
+                                                    activate<kQuickGelu>, activate<kRelu>, activate<kMish>};
   kernels[kind](x, up, d_y, out, d_up, count);
 }
 

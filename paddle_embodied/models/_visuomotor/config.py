@@ -1,0 +1,50 @@
+"""The settings that ACT and Diffusion Policy share."""
+
+from dataclasses import dataclass
+
+from paddle_embodied.backbones.resnet_size import IMAGENET_MEAN, IMAGENET_STD, ResNetSize
+from paddle_embodied.core.config import ModelConfig
+from paddle_embodied.core.errors import require
+from paddle_embodied.core.sample import Robot, Transform
+from paddle_embodied.core.settings import setting
+from paddle_embodied.transforms.relative import RelativeJoints
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisuomotorRobot(RelativeJoints):
+    environment_dims: int = setting(
+        0, "The state's last columns that are LeRobot's `observation.environment_state`.", least=0, robot=True
+    )
+    pixel_mean: tuple[float, ...] = setting(
+        IMAGENET_MEAN, "Subtracted from pixels in 0 to 1: three numbers, or three for each camera.", robot=True
+    )
+    pixel_std: tuple[float, ...] = setting(IMAGENET_STD, "What they are then divided by, likewise.", robot=True)
+
+    def transforms(self, robot: Robot) -> list[Transform]:
+        require(
+            self.environment_dims <= robot.state_dim,
+            f"model.environment_dims is {self.environment_dims}, and the state of '{robot.embodiment}' has "
+            f"{robot.state_dim} columns. Add the environment's to data.state_keys, after the robot's own.",
+        )
+        require(
+            {len(self.pixel_mean), len(self.pixel_std)} <= {3, 3 * len(robot.cameras) or 3} and min(self.pixel_std) > 0,
+            "model.pixel_mean and model.pixel_std need three numbers, or three for each of the "
+            f"{len(robot.cameras)} cameras of '{robot.embodiment}'. The deviations must be above 0.",
+        )
+        return super().transforms(robot)
+
+
+@dataclass(frozen=True)
+class VisuomotorConfig(VisuomotorRobot, ModelConfig):
+    resnet: ResNetSize = setting(ResNetSize(), "The image encoder.")
+    resnet_weights: str = setting(
+        "imagenet",
+        "Without --pretrained-checkpoint, the ResNet's start: `imagenet`, `random`, a file, a folder or a hub name.",
+        inherit=False,
+    )
+    image_size: Size | None = setting(None, "Frames are resized to this height and width. Unset: the cameras' own.")
+
+    def __post_init__(self) -> None:
+        require(min(self.image_size or (1,)) > 0, "model.image_size must be a height and a width above 0.")

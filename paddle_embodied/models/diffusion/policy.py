@@ -1,0 +1,130 @@
+"""The network of Diffusion Policy. `observe` runs once for a chunk, and `denoise` once for each step."""
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from paddle_embodied import ops
+from paddle_embodied.backbones import resnet
+from paddle_embodied.core.family import ParallelPlan, TrainingBatch
+from paddle_embodied.core.model import Offers
+from paddle_embodied.core.sample import Robot
+from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.models.diffusion.config import DiffusionConfig
+from paddle_embodied.models.diffusion.processing import Observations
+from paddle_embodied.models.diffusion.schedule import level_features, sample
+from paddle_embodied.models.diffusion.unet import UNet
+from paddle_embodied.nn.layers import MLP, Linear, squared_error
+from paddle_embodied.nn.naming import upstream_names
+from paddle_embodied.ops.arrays import constant
+
+_BLOCKS = (
+    "unet.down.*.blocks.*",
+    "unet.middle.blocks.*",
+    "unet.up.*.blocks.*",
+    resnet.blocks_under("cameras.*.resnet"),
+)
+_LEROBOT = (
+    *resnet.TORCHVISION,
+    (r"resnet\.conv1", "backbone.0"),
+    (r"resnet\.bn1", "backbone.1"),
+    *((rf"resnet\.layer{stage}", f"backbone.{stage + 3}") for stage in range(1, 5)),
+    (r"\.heatmaps", ".pool.nets"),
+    (r"^time\.fc1", "unet.diffusion_step_encoder.1"),
+    (r"^time\.fc2", "unet.diffusion_step_encoder.3"),
+    (r"^unet\.(down|up)\.", r"unet.\1_modules."),
+    (r"^unet\.middle", "unet.mid_modules"),
+    (r"\.blocks\.", "."),
+    (r"\.resample", ".2"),
+    (r"\.last\.", ".final_conv.0."),
+    (r"\.head\.", ".final_conv.1."),
+    (r"\.conv\.", ".block.0."),
+    (r"\.norm\.", ".block.1."),
+    (r"\.film\.", ".cond_encoder.1."),
+)
+# What depends on a robot's widths and cameras, and so starts afresh for another robot.
+_ROBOTS_OWN = (r".*\.film\.weight", r"unet\.down\.0\.blocks\.0\.(conv1\.conv|residual_conv)\..*", r"unet\.head\..*")
+
+
+def keypoint_grid(rows: int, columns: int) -> np.ndarray:
+    """Each cell's place from -1 to 1, across and then down."""
+    places = np.meshgrid(np.linspace(-1, 1, columns), np.linspace(-1, 1, rows))
+    return np.stack(places, axis=-1, dtype=np.float32).reshape(-1, 2)
+
+
+class KeypointEncoder(nn.Layer):
+    """Describes an image by the expected places of a few learnt features."""
+
+    def __init__(self, config: DiffusionConfig) -> None:
+        super().__init__()
+        self.resnet, features = resnet.ResNet(config.resnet, config.resnet_norm), config.resnet.outputs
+        self.heatmaps = Linear(features, config.keypoints, stored_as=(config.keypoints, features, 1, 1))
+        self.out = Linear(2 * config.keypoints, 2 * config.keypoints)
+
+    def forward(self, images: Tensor) -> Tensor:
+        heatmaps = self.heatmaps(self.resnet(images))
+        count, rows, columns, keypoints = heatmaps.shape
+        shares = nn.functional.softmax(
+            ops.permuted(heatmaps.reshape([count, -1, keypoints]), [0, 2, 1]).astype("float32")
+        )
+        places = (shares.unsqueeze(3) * constant(keypoint_grid(rows, columns))).sum(2)
+        return ops.activation(self.out(places.reshape([count, 2 * keypoints])), "relu")
+
+
+class DiffusionPolicy(nn.Layer):
+    offers = Offers(samples_on_device=True)
+    plan = ParallelPlan(
+        units=_BLOCKS,
+        recompute=_BLOCKS,
+        float32=resnet.norms_under("cameras.*.resnet"),
+        lora_targets=("film", "fc1", "fc2"),
+        lora_trained=("unet.head",),
+    )
+
+    def __init__(self, config: DiffusionConfig, robot: Robot) -> None:
+        super().__init__()
+        self.config, cameras = config, len(robot.cameras)
+        self.cameras = nn.LayerList(
+            KeypointEncoder(config) for _ in range(cameras if config.separate_encoders else min(1, cameras))
+        )
+        self.time = MLP(config.time_width, 4 * config.time_width, "mish")
+        seen = config.observation_steps * (robot.state_dim + cameras * 2 * config.keypoints)
+        self.unet = UNet(robot.action_dim, config.time_width + seen, config)
+
+    def observe(self, batch: Observations) -> Tensor:
+        """[samples, width]: for each step in turn its state, its cameras' features and its environment."""
+        samples, steps = batch.noise.shape[0], self.config.observation_steps
+        if len(self.cameras) == len(batch.views):
+            features = [encoder(view) for encoder, view in zip(self.cameras, batch.views, strict=True)]
+        else:  # one batch, over which a batch norm takes its statistics
+            features = self.cameras[0](paddle.concat(batch.views)).split(len(batch.views))
+        parts = [batch.state, *(item.reshape([samples, steps, -1]) for item in features), batch.environment]
+        return paddle.concat([part.astype("float32") for part in parts if part is not None], axis=2).flatten(1)
+
+    def denoise(self, x: Tensor, level_features: Tensor, context: Tensor) -> Tensor:
+        """The noise in x, or the actions beneath it."""
+        condition = paddle.concat([self.time(level_features).astype("float32"), context], axis=1)
+        return self.unet(x, ops.activation(condition, "mish")).astype("float32")
+
+    def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
+        targets = batch.targets
+        output = self.denoise(targets.noisy, targets.level_features, self.observe(batch.observations))
+        return {"action": squared_error(output, targets.wanted, targets.weights)}
+
+    def predict(self, batch: Observations, memory: None = None) -> tuple[Tensor, None]:
+        config, context = self.config, self.observe(batch)
+        steps = config.noise.steps(config.inference_steps)
+        table = level_features([step.level for step in steps], config.time_width)
+        features = constant(np.repeat(table[:, None], context.shape[0], axis=1)).unbind()
+        fresh = [] if batch.fresh_noise is None else batch.fresh_noise.unbind()
+        actions = sample(
+            lambda x, i: self.denoise(x, features[i], context), batch.noise, steps, fresh, config.noise.clip
+        )
+        return ops.part(actions, config.observation_steps - 1, axis=1), None  # the earlier actions are past
+
+    def weight_map(self) -> WeightMap:
+        encoders = (r"^cameras\.", "rgb_encoder.") if self.config.separate_encoders else (r"^cameras\.0", "rgb_encoder")
+        tensors = upstream_names(self, [*_LEROBOT, encoders, ("^", "diffusion.")])
+        means = [item.names[0] for item in tensors.values() if item.names[0].endswith(".running_mean")]
+        counters: dict = {name.replace("running_mean", "num_batches_tracked"): () for name in means}
+        return WeightMap(tensors, ignored=(r".*\.pool\.pos_grid",), optional=_ROBOTS_OWN, unused=counters)
