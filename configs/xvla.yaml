@@ -3,6 +3,7 @@
 model:
   model_type: xvla
   tokenizer: facebook/bart-large
+  first_free_domain: 19  # the published weights have trained the lower ones
 training:
   train_iters: 30000
   per_device_batch_size: 16

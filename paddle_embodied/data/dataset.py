@@ -11,7 +11,7 @@ import numpy as np
 
 from paddle_embodied.core.config import ReaderConfig
 from paddle_embodied.core.errors import UserError, brief, require, unknown
-from paddle_embodied.core.sample import Robot
+from paddle_embodied.core.sample import Robot, is_wrist_camera
 from paddle_embodied.data.dimensions import Dimensions, find_dimensions
 from paddle_embodied.data.reader import Reader
 
@@ -136,7 +136,8 @@ class Dataset:
         is_distinct = len(usual) == len(reader.cameras) and len(set(renames.values())) == len(renames)
         require(is_distinct, "data.rename_cameras gives two cameras the same name.")
         if listed is None:
-            return dict(sorted(usual.items()))
+            main = sorted(name for name in usual if not is_wrist_camera(name))[:1]  # pretrained models expect it first
+            return {name: usual[name] for name in (*main, *sorted(usual))}
         by_name = offered | {new: stored for stored, new in new_names.items()}
         chosen = [renames.get(name, name) for name in listed]
         for name in chosen:

@@ -300,7 +300,8 @@ class ActionStream:
         )
 
     def _limited(self, action: np.ndarray, observation: Mapping[str, Any]) -> np.ndarray:
-        before: Any = observation.get("state") if self._last is None else self._last
+        before: Any = self._pose(observation) if self._last is None else self._last
+        before = observation.get("state") if before is None else before
         if self.max_step is None or np.shape(before) != action.shape:
             return action
         start, limit = np.asarray(before, np.float32), np.asarray(self.max_step, np.float32)

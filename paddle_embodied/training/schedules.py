@@ -65,7 +65,7 @@ def fitted_schedule(config: TrainingConfig, given: Collection[str], usual_iters:
 
     fitted: dict[str, Any] = {
         "lr_warmup_iters": shortened(config.lr_warmup_iters),
-        "lr_delay": {path: shortened(length) for path, length in config.lr_delay.items()},
+        "lr_delay": {path: shortened(length) or min(length, 1) for path, length in config.lr_delay.items()},
     }
     if config.lr_decay_style == "lambda_linear":
         fitted["lambda_cycle_length"] = max(steps, round(config.lambda_cycle_length * ratio))

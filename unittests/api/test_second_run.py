@@ -120,7 +120,7 @@ def test_another_robot_gets_its_own_statistics(second, caplog):
     run = second("data.embodiment=other", "data.episodes=[0]")
     assert open_origin(run, "run").statistics["other"]["state"].max.max() < 4
     assert "knows only 'arm' with 3 state and 3 action dimensions" in caplog.text
-    assert f"set data.cameras=[{TOP},{WRIST}]" in caplog.text  # sorted, the wrist camera comes first
+    assert list(open_origin(run, "run").robots[0].cameras) == [TOP, WRIST]  # though the wrist's name sorts first
 
 
 def test_a_camera_may_be_dropped(first, second):

@@ -208,6 +208,7 @@ def test_a_new_robot_that_takes_bridges_domain_gets_a_warning(dataset, tmp_path,
         run = trained(tmp_path / "run", dataset, "xvla_tiny", "model.num_domains=30")
     assert domains_of(run) == {"so101": 0}
     assert "'so101' takes domain 0, which is Bridge's" in caplog.text
+    assert load_config("xvla").model.first_free_domain == 19  # so the published size needs no warning
 
 
 def test_a_folder_exported_again_is_what_lerobot_wrote(tmp_path):

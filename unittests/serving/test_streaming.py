@@ -175,6 +175,12 @@ def test_max_step_limits_every_action_from_the_state_on():
         World([2], max_step=[1, 1]).play(1)
 
 
+def test_max_step_finds_the_joints_in_a_wider_state_by_name():
+    world = World([2], robots={"arm": {"state_names": ["force", "x"], "action_names": ["x"]}}, max_step=0.25)
+    world.infer = lambda message: {"actions": np.zeros((20, 1))}
+    assert world.stream.step({"state": [9, 5]}) == 4.75
+
+
 def test_clipping_is_counted_and_reported(caplog):
     world = World([2], horizon=40, max_step=1.5)
     world.play(10)

@@ -9,7 +9,7 @@ import pytest
 import paddle_embodied.distributed as dist
 from paddle_embodied import UserError, load_config, register_trainer
 from paddle_embodied.core.config import TrainingConfig
-from paddle_embodied.core.config_files import shipped_configs
+from paddle_embodied.core.config_files import parse_yaml, shipped_configs
 from paddle_embodied.core.registry import import_extensions
 from paddle_embodied.training import Trainer
 from paddle_embodied.training.logs import Progress
@@ -127,9 +127,10 @@ def test_a_run_warns_of_them_and_shipped_configs_have_none(tmp_path, caplog):
     run(tmp_path, train_iters=1, num_workers=0, lr_end=1e-5, eval_samples=3)
     assert "--lr-end does nothing with --lr-decay-style" in caplog.text
     assert "--eval-samples does nothing without held-out data" in caplog.text
-    for name in shipped_configs():
+    for name, file in shipped_configs().items():
         training = dataclasses.replace(load_config(name).training, use_lora=True)
-        assert unused_settings(training, None, validates=True) == [], name
+        written = parse_yaml(file.read_text(), name).get("training", {})
+        assert unused_settings(training, written, validates=True) == [], name
 
 
 def test_progress_shows_a_slow_run_in_seconds(capsys):
