@@ -145,8 +145,7 @@ def test_openpi_folders_that_cannot_be_used_are_refused(openpi_fine_tune):
 @pytest.mark.parametrize(
     ("file", "change", "named"),
     [
-        ("config.json", lambda c: c.update(use_visual_memory=True), "use_visual_memory"),
-        ("config.json", lambda c: c.update(use_proprioceptive_memory=True), "use_proprioceptive_memory"),
+        ("config.json", lambda c: c.update(use_proprioceptive_memory=True), "from the oldest state"),
         ("config.json", lambda c: c.update(max_period=10.0), "max_period"),
         ("config.json", lambda c: c.update(rtc_config={"jacobian": True}), "rtc_config"),
         ("config.json", lambda c: c.update(use_peft=True), "PEFT"),
@@ -220,11 +219,11 @@ def test_a_base_model_trains_with_the_datas_statistics_and_is_not_served_bare(tm
 
 def test_from_the_hub_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path):
     def add_memory(config):
-        config["use_visual_memory"] = True
+        config["use_proprioceptive_memory"] = True
 
     hub.add("someone/memory", edited_copy(STORED / "lerobot", tmp_path / "copy", "config.json", add_memory))
     hub.add("someone/openpi", STORED / "openpi")
-    for name, refusal in (("someone/memory", "use_visual_memory"), ("someone/openpi", "robot.embodiment")):
+    for name, refusal in (("someone/memory", "use_proprioceptive_memory"), ("someone/openpi", "robot.embodiment")):
         with pytest.raises(UserError, match=refusal):
             load_policy(name)
     assert "model.safetensors" not in hub.downloaded

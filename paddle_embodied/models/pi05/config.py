@@ -12,6 +12,7 @@ from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
 from paddle_embodied.models._text.transcripts import TextSettings
 from paddle_embodied.models.pi05.aloha import AdaptAloha
+from paddle_embodied.models.pi05.memory import Memory
 from paddle_embodied.robots.scaling import Scaling
 from paddle_embodied.transforms.relative import RelativeJoints
 
@@ -109,6 +110,11 @@ class PiConfig(Pi05Robot, ModelConfig):
         return self.text.head or self.subtasks.predict or bool(self.fast.tokenizer)
 
     @property
+    def mixes_frames_every(self) -> int:
+        """0 if the vision tower sees single frames."""
+        return 0
+
+    @property
     def fast_ids(self) -> range:
         end = self.vocab_size - self.fast.skip
         return range(end - self.fast.codes, end)
@@ -131,3 +137,15 @@ class Pi05Config(PiConfig):
     prompt_state_dim: int = setting(
         0, "Pad the prompt's state with zeros to this width, as LeRobot did up to 0.4.4. 0: no padding.", least=0
     )
+    memory: Memory = setting(Memory(), "Earlier frames and states.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not self.memory.images or self.memory.mix_every <= self.vision.layers,
+            f"model.memory.mix_every must be at most the vision tower's {self.vision.layers} layers.",
+        )
+
+    @property
+    def mixes_frames_every(self) -> int:
+        return self.memory.mix_every if self.memory.images else 0

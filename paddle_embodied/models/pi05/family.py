@@ -11,13 +11,14 @@ from paddle_embodied.core import advantage
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import TrainingBatch
 from paddle_embodied.core.registry import register_model
-from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
+from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.text import CANNOT_WRITE
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._text.family import TextFamily, acts
 from paddle_embodied.models.pi05.config import FastSettings, Pi05Config, Pi05Robot, SubtaskSettings
 from paddle_embodied.models.pi05.layouts.lerobot import Pi05Layout
 from paddle_embodied.models.pi05.layouts.openpi import Pi05OpenpiLayout
+from paddle_embodied.models.pi05.memory import Memory, Remember
 from paddle_embodied.models.pi05.processing import (
     Pi05Observations,
     Pi05Targets,
@@ -169,6 +170,30 @@ class Pi05(PiFamily[Pi05Config]):
     prompting = Tokenize
     layouts = (Pi05Layout(), Pi05OpenpiLayout())
     width_settings: ClassVar[Mapping[str, str]] = {"action": "max_action_dim"}
+
+    def check(self) -> None:
+        super().check()
+        memory = self.config.memory
+        for name, robot in self.robots.items():
+            require(
+                not memory.states or 0 < robot.state_dim <= memory.state_width,
+                f"model.memory.states needs a state of up to model.memory.state_width ({memory.state_width}) "
+                f"dimensions, and '{name}' has {robot.state_dim}.",
+            )
+
+    def idle_settings(self) -> dict[str, bool]:
+        memory = self.config.memory
+        is_idle = not (memory.images or memory.states) and memory != Memory()
+        return super().idle_settings() | {"model.memory does nothing without its `images` or `states`.": is_idle}
+
+    def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
+        memory = self.config.memory
+        actions = tuple(range(self.config.action_horizon))
+        return Window(memory.offsets(memory.images), memory.offsets(memory.states), actions)
+
+    def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
+        memory = self.config.memory
+        return [*super().transforms(robot, statistics), *([Remember(memory)] if memory.images or memory.states else [])]
 
     def build_policy(self) -> Any:
         from paddle_embodied.models.pi05.policy import Pi05Policy

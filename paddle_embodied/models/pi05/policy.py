@@ -17,12 +17,13 @@ from paddle import Tensor, nn
 from paddle_embodied import ops
 from paddle_embodied.backbones.gemma import AdaptiveNorm, ExpertLayer, GemmaLayer, KeyValues
 from paddle_embodied.backbones.siglip import SiglipVision
+from paddle_embodied.backbones.siglip_video import SiglipVideo
 from paddle_embodied.core.chunking import Steering
 from paddle_embodied.core.family import ParallelPlan, TrainingBatch
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.core.weights import Derived, WeightMap
 from paddle_embodied.models._text.decoding import greedy_tokens
-from paddle_embodied.models.pi05.config import PiConfig
+from paddle_embodied.models.pi05.config import Pi05Config, PiConfig
 from paddle_embodied.models.pi05.processing import Pi05Observations, Pi05Targets, time_rows, time_table
 from paddle_embodied.nn.flow_policy import FlowPolicy
 from paddle_embodied.nn.layers import Embedding, Linear, RMSNorm, feed_forward, freeze, squared_error
@@ -59,7 +60,8 @@ class PiPolicy(FlowPolicy):
         super().__init__(config.inference_steps, chunking=config.rtc)
         self.config = config
         language = config.language
-        self.vision = SiglipVision(config.vision)
+        every = config.mixes_frames_every
+        self.vision = SiglipVideo(config.vision, every) if every else SiglipVision(config.vision)
         self.projector = Linear(config.vision.width, language.width)
         self.embed_tokens = Embedding(config.vocab_size, language.width, std=0.5 * language.width**-0.5)
         self.language = nn.LayerList(GemmaLayer(language) for _ in range(language.layers))
@@ -91,8 +93,10 @@ class PiPolicy(FlowPolicy):
             x = self._embed_text(batch.tokens)
         else:
             images = self.projector(self.vision(batch.patches, batch.patch_positions, batch.image_ranges))
-            text = self._embed_text(batch.tokens).astype(images.dtype)
-            x = paddle.gather(paddle.concat([images, text]), batch.prefix_order)
+            parts = [images, self._embed_text(batch.tokens).astype(images.dtype)]
+            if batch.remembered_states is not None:
+                parts.append(self.proprio_history_proj(batch.remembered_states).astype(images.dtype))
+            x = paddle.gather(paddle.concat(parts), batch.prefix_order)
         cache = []
         for layer in self.language:
             keys_only = layer is self.language[-1] and not needs_output
@@ -172,6 +176,12 @@ class Pi05Policy(PiPolicy):
 
     plan = plan_with("action_in_proj", "action_out_proj", "time_mlp_in", "time_mlp_out")
 
+    def __init__(self, config: Pi05Config, action_width: int) -> None:
+        super().__init__(config, action_width)
+        if config.memory.states:
+            self.proprio_history_proj = Linear(config.memory.state_width, config.language.width)
+            self.plan = dataclasses.replace(self.plan, lora_trained=(*self.plan.lora_trained, "proprio_history_proj"))
+
     def _build_expert(self, action_width: int) -> None:
         size, width = self.config.expert, self.config.expert_width
         self.action_in_proj = Linear(action_width, width)
@@ -230,13 +240,15 @@ def weight_map(policy: PiPolicy, config: PiConfig) -> WeightMap:
     ignored: tuple[str, ...] = (r".*\.lm_head\.weight", r".*language_model\.norm\.weight")
     ignored += () if config.state_tokens else (r"(model\.)?state_proj\..*",)
     unused = {f"model.{_EXPERT}.lm_head.weight": (config.vocab_size, config.expert_width)}
+    new = (r"proprio_history_proj\..*",)  # the base model has no memory
     if config.has_head:
         # One of our runs that had no head kept only the embedding, to which PaliGemma's output layer is tied.
         derived = {"head.lm_head.weight": Derived("embed_tokens.weight", lambda embedding, _: embedding.T)}
-        return WeightMap(tensors, ignored, optional=(r"head\.norm\.weight",), unused=unused, derived=derived)
+        return WeightMap(tensors, ignored, optional=(r"head\.norm\.weight", *new), unused=unused, derived=derived)
     return WeightMap(
         tensors,
         ignored,
+        optional=new,
         tied={f"model.{_VLM}.lm_head.weight": f"model.{_VLM}.{embedding}.weight"},
         unused={f"model.{_VLM}.model.language_model.norm.weight": (config.language.width,), **unused},
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from paddle_embodied.backbones.siglip_clips import Clips
 from paddle_embodied.core.ranges import Ranges, offsets
 from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.models._text.transcripts import TokenTargets, answer_targets, attention_spans
@@ -29,16 +30,16 @@ def time_rows(clean_steps: Sequence[int], horizon: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Pi05Observations:
-    """The prefix holds each sample's image tokens, then its text. The suffix holds each chunk's action tokens.
+    """The prefix holds each sample's image tokens, any remembered states, then its text.
 
-    In π0, a token of the state comes before them.
+    The suffix holds each chunk's action tokens. In π0, a token of the state comes before them.
     """
 
     patches: Any  # [image tokens, 3 * patch * patch], or None if the batch has no image
     patch_positions: Any
-    image_ranges: Ranges
+    image_ranges: Ranges | Clips
     tokens: Any  # [text tokens]
-    prefix_order: Any  # rows of [all image tokens, all text tokens], sample by sample
+    prefix_order: Any  # rows of [all image tokens, all text tokens, all remembered states], sample by sample
     prefix_angles: Angles
     prefix_ranges: Ranges
     suffix_owners: Any  # each action token's row of the time table, which is its sample's unless it is given
@@ -46,6 +47,7 @@ class Pi05Observations:
     suffix_ranges: Ranges  # over the keys [prefix, suffix]
     noise: Any  # [samples, horizon, action width]
     state: Any = None  # only π0's: [samples, state width]
+    remembered_states: Any = None  # [tokens, padded width]
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,9 @@ class Pi05Targets:
 
 
 def _pixels(samples: Sequence[Sample], config: PiConfig) -> np.ndarray:
-    """Every sample's present frames in -1..1, each in the middle of a square."""
+    """Every sample's frames in -1..1, each in the middle of a square."""
     side = config.vision.image_size
-    frames = [view[0] for sample in samples for view in sample.images.values()]
+    frames = [frame for sample in samples for view in sample.images.values() for frame in view]
     squares = np.full((len(frames), side, side, 3), config.image_border, np.float32)
     for square, frame in zip(squares, frames, strict=True):
         height, width = frame.shape[:2]
@@ -78,8 +80,16 @@ def _language_tokens(sample: Sample) -> list[int]:
     return [*sample.extras["tokens"], *sample.extras.get("action_tokens", ())]
 
 
+def _remembered(sample: Sample) -> Sequence[np.ndarray]:
+    return sample.extras.get("remembered_states", ())
+
+
+def _before_text(sample: Sample, config: PiConfig) -> int:
+    return len(sample.images) * config.vision.tokens + len(_remembered(sample))
+
+
 def prefix_starts(samples: Sequence[Sample], config: PiConfig) -> list[int]:
-    return offsets(len(sample.images) * config.vision.tokens + len(_language_tokens(sample)) for sample in samples)
+    return offsets(_before_text(sample, config) + len(_language_tokens(sample)) for sample in samples)
 
 
 def _is_causal(sample: Sample, length: int) -> np.ndarray:
@@ -98,9 +108,13 @@ def observations_of(
     image_starts = offsets(len(sample.images) * per_image for sample in samples)
     text_starts, starts = offsets(map(len, texts)), prefix_starts(samples, config)
     lengths, image_tokens = np.diff(starts).tolist(), image_starts[-1]
+    state_starts = offsets(len(_remembered(sample)) for sample in samples)
+    clips = [len(view) for sample in samples for view in sample.images.values()]
+    has_clips = clips and config.mixes_frames_every
     order, prefix_spans = [], []
     for i, sample in enumerate(samples):
         order.append(np.arange(image_starts[i], image_starts[i + 1]))
+        order.append(image_tokens + text_starts[-1] + np.arange(state_starts[i], state_starts[i + 1]))
         order.append(image_tokens + np.arange(text_starts[i], text_starts[i + 1]))
         prefix_spans += attention_spans(_is_causal(sample, lengths[i]), starts[i])
     suffix_spans, per_chunk = [], config.state_tokens + horizon
@@ -116,8 +130,8 @@ def observations_of(
         suffix_positions += range(seen, seen + per_chunk)
     return Pi05Observations(
         patches=patchify(_pixels(samples, config), config.vision.patch) if image_tokens else None,
-        patch_positions=np.arange(image_tokens) % per_image,
-        image_ranges=Ranges.blocks([per_image] * (image_tokens // per_image)),
+        patch_positions=np.tile(np.arange(per_image), sum(clips)),
+        image_ranges=Clips.of(clips, config.vision) if has_clips else Ranges.blocks([per_image] * len(clips)),
         tokens=np.concatenate(texts),
         prefix_order=np.concatenate(order),
         prefix_angles=Angles.at(np.concatenate([np.arange(length) for length in lengths]), head_size),
@@ -126,13 +140,16 @@ def observations_of(
         suffix_angles=Angles.at(np.array(suffix_positions), head_size),
         suffix_ranges=Ranges(suffix_spans),
         noise=noise,
+        remembered_states=np.stack([row for sample in samples for row in _remembered(sample)])
+        if state_starts[-1]
+        else None,
     )
 
 
 def token_targets(samples: Sequence[Sample], config: PiConfig) -> dict[str, tuple[TokenTargets, float]]:
     """The token losses that the batch has, with their counts. Text is a mean over tokens, and FAST one over samples."""
     starts = prefix_starts(samples, config)
-    text_starts = [starts[i] + len(sample.images) * config.vision.tokens for i, sample in enumerate(samples)]
+    text_starts = [starts[i] + _before_text(sample, config) for i, sample in enumerate(samples)]
     found: dict[str, tuple[TokenTargets, float]] = {}
     if text := answer_targets((sample.extras for sample in samples), text_starts, config.text.weight):
         found["text"] = text, float(len(text.rows))

@@ -79,7 +79,7 @@ class Tokenize(Prompting[Pi05Config]):
     def tokens(self, instruction: str, sample: Sample) -> list[int]:
         state = None
         if self.config.state_in_prompt and sample.state is not None:
-            state = pad_columns(sample.state[0], max(sample.state.shape[1], self.config.prompt_state_dim))
+            state = pad_columns(sample.present_state, max(sample.state.shape[1], self.config.prompt_state_dim))
         if self.config.prompt_format == "dialogue":
             return self.tokenizer.encode(dialogue_prompt(instruction, state))
         if self.config.prompt_format == "openpi" and state is None:

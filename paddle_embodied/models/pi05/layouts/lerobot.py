@@ -26,6 +26,7 @@ from paddle_embodied.models.pi05.layouts.common import (
 
 _PROMPT = "pi05_prepare_state_tokenizer_processor_step"
 _OLD_BORDER = -3.0  # LeRobot up to 0.4.4 padded frames of 0..1 with -1, and then took them to -1..1
+_OTHER_ORIGIN = "LeRobot then learns relative actions from the oldest state, and adds them to the present one"
 _PROMPT_KEYS = (Key("include_state_in_prompt", "state_in_prompt", True), Fixed("task_key", "task"), "max_state_dim")
 SHARED_KEYS = (
     Key("chunk_size", "action_horizon", 50, COUNT),
@@ -100,17 +101,35 @@ class Pi05Layout(PiLayout):
         *SHARED_KEYS,
         Key("rtc_training_max_delay", "rtc.max_delay", 0),
         Key("tokenizer_max_length", "max_text_tokens", 200),
-        Fixed("use_visual_memory", False),
-        Fixed("use_proprioceptive_memory", False),
-        "memory_frames memory_stride memory_temporal_attention_every",
+        Key("use_visual_memory", "memory.images", False),
+        Key("use_proprioceptive_memory", "memory.states", False),
+        Key("memory_frames", "memory.steps", 6, COUNT),
+        Key("memory_stride", "memory.stride", 30, COUNT),
+        Key("memory_temporal_attention_every", "memory.mix_every", 4, COUNT),
     )
 
     def read_state_input(self, saved: SavedPolicy) -> dict[str, Any]:
         saved.model |= read_keys(saved.required(_PROMPT), _PROMPT_KEYS)
-        return {"prompt_state_dim": saved.config.take("max_state_dim", 32)}
+        width, memory = saved.config.take("max_state_dim", 32), saved.model["memory"]
+        if memory["states"]:
+            memory["state_width"] = width
+        if memory["states"] and saved.model["state_in_prompt"]:
+            logging.getLogger(__name__).warning(
+                f"{saved.folder} gets its state in the prompt too, as it does once LeRobot loads it. The files do not "
+                "say whether it trained so. If it began with no policy's folder, set model.state_in_prompt=false."
+            )
+        return {"prompt_state_dim": width}
+
+    def complete(self, saved: SavedPolicy) -> None:
+        super().complete(saved)
+        if saved.model["memory"]["states"] and saved.model.get("relative_action_dims"):
+            raise saved.config.refusal("use_proprioceptive_memory", True, _OTHER_ORIGIN)
 
     def write_state_input(self, new: NewPolicy) -> None:
         new.refuse(prompt_faults(self.name, new.config, new.robot))
+        if (memory := new.config.memory).states:
+            new.refuse({f"model.memory.states with relative actions: {_OTHER_ORIGIN}": new.config.relative_action_dims})
+            new.keys["max_state_dim"] = memory.state_width
         new.steps[_PROMPT] = Step({} if new.config.state_in_prompt else {"include_state_in_prompt": False})
 
 

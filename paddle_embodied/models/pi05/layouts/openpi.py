@@ -181,7 +181,8 @@ class Pi05OpenpiLayout(OpenpiLayout):
     in_code = _IN_CODE | {"state_in_prompt": "its `discrete_state_input`, true or false"}
 
     def faults(self, family: Any, robot: Robot) -> Mapping[str, bool]:
-        return prompt_faults(self.name, family.configs[robot.embodiment], robot)
+        config = family.configs[robot.embodiment]
+        return prompt_faults(self.name, config, robot) | {"model.memory": config.memory.images or config.memory.states}
 
     def config_arguments(self, config: Any) -> str:
         return f"pi05=True, discrete_state_input={config.state_in_prompt}"
