@@ -14,7 +14,7 @@ from paddle_embodied import load_policy
 from paddle_embodied.serving.runner import PolicyRunner
 from unittests.launching import ROOT
 from unittests.reference_scripts import needs_reference
-from unittests.serving import arms
+from unittests.serving import arms, witness
 from unittests.serving.test_fleet import serving
 from unittests.serving.test_server import observation
 
@@ -97,6 +97,37 @@ def test_lerobot_eval_runs_pusht(lerobot, exchanges, tmp_path):
         velocity += 0.01 * (100 * (target - position) - 20 * velocity)
         position += 0.01 * velocity
     assert min(np.abs(seen["state"] - position).max() for seen, _ in exchanges[2:4]) < 0.01
+
+
+_SPELLING = """
+import sys, torch
+from lerobot_policy_paddle_embodied.configuration_paddle_embodied import PaddleEmbodiedConfig
+from lerobot_policy_paddle_embodied.modeling_paddle_embodied import PaddleEmbodiedPolicy, ServerError
+policy = PaddleEmbodiedPolicy(PaddleEmbodiedConfig(server=sys.argv[1], n_action_steps=5))
+frames, states = torch.zeros(2, 3, 8, 8), torch.zeros(2, 2)
+batch = {"observation.images.top": frames, "observation.state": states}
+for episode in range(2):
+    policy.reset()
+    for step in range(12):
+        frames[:], states[:] = step / 255, torch.tensor([step, -step])
+        policy.select_action(batch)
+try:
+    policy.predict_action_chunk(batch)
+except ServerError:
+    sys.exit(policy.supports_rtc())
+sys.exit("A call that skips steps was let through.")
+"""
+
+
+@needs_reference
+def test_the_plugin_keeps_the_history_that_training_had(lerobot, tmp_path):
+    witness.shown.clear()
+    run = witness.trained(tmp_path)
+    learnt = {held["step"]: held for is_training, held in witness.shown if is_training}
+    with serving(load_policy(run), api_key="secret") as server:
+        witness.shown.clear()
+        lerobot("python", "-c", _SPELLING, server.url)
+    assert [held for _, held in witness.shown] == [learnt[step] for step in (0, 0, 5, 5, 10, 10)] * 2
 
 
 @needs_reference

@@ -61,7 +61,7 @@ class MlpPolicy(nn.Layer):
 @register_model("mlp_policy")
 class MlpFamily(Family[MlpConfig]):
     config_class = MlpConfig
-    vocab_size = 512  # it reads no text; this is the least that the builtin tokenizer takes
+    reads_text = False
 
     def build_policy(self) -> MlpPolicy:
         (robot,) = self.robots.values()

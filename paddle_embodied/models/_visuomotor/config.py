@@ -7,6 +7,7 @@ from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
+from paddle_embodied.transforms.pushing import STATE_WIDTH, Pushing
 from paddle_embodied.transforms.relative import RelativeJoints
 
 Size = tuple[int, int]
@@ -21,6 +22,10 @@ class VisuomotorRobot(RelativeJoints):
         IMAGENET_MEAN, "Subtracted from pixels in 0 to 1: three numbers, or three for each camera.", robot=True
     )
     pixel_std: tuple[float, ...] = setting(IMAGENET_STD, "What they are then divided by, likewise.", robot=True)
+    pushing: Pushing | None = setting(None, "Takes a planar push in the frame of the pushed object.", robot=True)
+
+    def width(self, robot: Robot, kind: str) -> int:
+        return STATE_WIDTH if self.pushing and kind == "state" else robot.width(kind)
 
     def transforms(self, robot: Robot) -> list[Transform]:
         require(
@@ -33,7 +38,14 @@ class VisuomotorRobot(RelativeJoints):
             "model.pixel_mean and model.pixel_std need three numbers, or three for each of the "
             f"{len(robot.cameras)} cameras of '{robot.embodiment}'. The deviations must be above 0.",
         )
-        return super().transforms(robot)
+        if not self.pushing:
+            return super().transforms(robot)
+        self.pushing.check(robot)
+        require(
+            not (self.relative_action_dims or self.environment_dims),
+            "model.pushing replaces the state and the actions. Leave out relative actions and model.environment_dims.",
+        )
+        return [self.pushing]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The hooks that ACT and Diffusion Policy share."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -20,8 +21,8 @@ class VisuomotorFamily(Family[Config]):
 
     @property
     def robot(self) -> Robot:
-        """The network is built for this one. All others are like it."""
-        return next(iter(self.robots.values()))
+        """The network is built for this one. All others are like it. Its state is as wide as the network's."""
+        return dataclasses.replace(next(iter(self.robots.values())), state_dim=self.width("state"))
 
     @property
     def environment_dims(self) -> int:
@@ -29,7 +30,12 @@ class VisuomotorFamily(Family[Config]):
 
     def check(self) -> None:
         shapes = {
-            (robot.state_dim, self.configs[name].environment_dims, robot.action_dim, *self.view_sizes(robot))
+            (
+                self.width_of(self.embodiments[name], "state"),
+                self.configs[name].environment_dims,
+                robot.action_dim,
+                *self.view_sizes(robot),
+            )
             for name, robot in self.robots.items()
         }
         require(

@@ -3,11 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from paddle_embodied.core.errors import require
+from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.settings import setting
 from paddle_embodied.models._visuomotor.config import Size, VisuomotorConfig
 from paddle_embodied.models.diffusion.schedule import NoiseSchedule
 from paddle_embodied.robots.scaling import Scaling
+
+_OF_THE_UNET = ("widths", "kernel", "groups", "film_scale")
+
+
+@dataclass(frozen=True)
+class MlpSize:
+    width: int = setting(192, "Between its blocks. Inside them it is twice that.", least=1)
+    blocks: int = setting(3, "Residual blocks.", least=1)
 
 
 @dataclass(frozen=True)
@@ -25,8 +33,10 @@ class DiffusionConfig(VisuomotorConfig):
     groups: int = setting(8, "Of its group norms.", least=1)
     time_width: int = setting(128, "Width of the noise level's embedding.", least=4)
     film_scale: bool = setting(True, "The observations scale each block's channels, besides shifting them.")
+    mlp: MlpSize | None = setting(None, "An MLP of this size takes the U-Net's place.")
     noise: NoiseSchedule = setting(NoiseSchedule(), "How actions are noised and denoised.")
     inference_steps: int = setting(100, "Denoising steps when sampling.", least=1)
+    noise_draws: int = setting(1, "Draws of noise that share one sample and its encoding.", least=1, inherit=False)
     mask_padding: bool = setting(False, "Actions beyond the episode's ends give no loss.", inherit=False)
     drop_last_steps: int = setting(7, "No sample starts in these last steps of an episode.", least=0, inherit=False)
 
@@ -36,7 +46,9 @@ class DiffusionConfig(VisuomotorConfig):
             self.widths and all(width > 0 and width % self.groups == 0 for width in self.widths),
             f"Each of model.widths must be a multiple of model.groups, which is {self.groups}.",
         )
-        halvings = 2 ** len(self.widths)
+        idle = [key for key in _OF_THE_UNET if self.mlp and getattr(self, key) != getattr(DiffusionConfig, key)]
+        require(not idle, f"model.mlp replaces the U-Net, so leave out its {brief(idle)}.")
+        halvings = 1 if self.mlp else 2 ** len(self.widths)
         require(
             self.action_horizon % halvings == 0 and self.action_horizon >= self.observation_steps,
             f"model.action_horizon must be a multiple of {halvings} for {len(self.widths)} model.widths, and at least "

@@ -84,22 +84,24 @@ class Diffusion(VisuomotorFamily[DiffusionConfig]):
         return np.stack([rng.standard_normal(shape, np.float32) for rng in rngs], axis=len(leading))
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Observations:
-        rngs, is_ddpm = [draw.rng("diffusion") for draw in draws], self.config.noise.sampler == "ddpm"
-        return self._seen(
-            samples, self._noise(rngs), self._noise(rngs, self.config.inference_steps) if is_ddpm else None
-        )
+        rngs, schedule = [draw.rng("diffusion") for draw in draws], self.config.noise
+        noise = schedule.temperature * self._noise(rngs)
+        fresh = self._noise(rngs, self.config.inference_steps) if schedule.sampler == "ddpm" else None
+        return self._seen(samples, noise, None if fresh is None else schedule.temperature * fresh)
 
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> TrainingBatch:
-        rngs = [draw.rng("diffusion") for draw in draws]
-        return self.batch(
-            samples, self._noise(rngs), np.array([rng.integers(self.config.noise.levels) for rng in rngs])
-        )
+        rngs, count = [draw.rng("diffusion") for draw in draws], self.config.noise_draws
+        noise = np.concatenate(self._noise(rngs, count))
+        levels = np.array([rng.integers(self.config.noise.levels, size=count) for rng in rngs])
+        return self.batch(samples, noise, levels.T.ravel())
 
     def batch(self, samples: Sequence[Sample], noise: np.ndarray, levels: np.ndarray) -> TrainingBatch:
-        """The training batch for a given noise and level of each sample."""
-        config, actions = self.config, np.array([sample.targets for sample in samples], np.float32)
-        valid = np.array([sample.action_valid for sample in samples])
+        """The training batch for a given noise and level of each sample, `noise_draws` times over."""
+        config = self.config
+        actions = np.tile(np.array([sample.targets for sample in samples], np.float32), (config.noise_draws, 1, 1))
+        valid = np.tile([sample.action_valid for sample in samples], (config.noise_draws, 1))
         weights = (valid | (not config.mask_padding))[..., None].astype(np.float32)
         noisy, features = config.noise.noised(actions, noise, levels), level_features(levels, config.time_width)
-        targets = Targets(noisy, features, noise if config.noise.predicts == "noise" else actions, weights)
-        return TrainingBatch(self._seen(samples, noise), targets, {"action": float(weights.sum()) * actions.shape[2]})
+        targets = Targets(noisy, features, config.noise.wanted(actions, noise, levels), weights)
+        seen = self._seen(samples, noise[: len(samples)])
+        return TrainingBatch(seen, targets, {"action": float(weights.sum()) * actions.shape[2]})

@@ -11,6 +11,7 @@ from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.diffusion.config import DiffusionConfig
+from paddle_embodied.models.diffusion.mlp import ChunkMlp
 from paddle_embodied.models.diffusion.processing import Observations
 from paddle_embodied.models.diffusion.schedule import level_features, sample
 from paddle_embodied.models.diffusion.unet import UNet
@@ -18,12 +19,7 @@ from paddle_embodied.nn.layers import MLP, Linear, squared_error
 from paddle_embodied.nn.naming import upstream_names
 from paddle_embodied.ops.arrays import constant
 
-_BLOCKS = (
-    "unet.down.*.blocks.*",
-    "unet.middle.blocks.*",
-    "unet.up.*.blocks.*",
-    resnet.blocks_under("cameras.*.resnet"),
-)
+_UNET_BLOCKS = ("unet.down.*.blocks.*", "unet.middle.blocks.*", "unet.up.*.blocks.*")
 _LEROBOT = (
     *resnet.TORCHVISION,
     (r"resnet\.conv1", "backbone.0"),
@@ -43,7 +39,12 @@ _LEROBOT = (
     (r"\.film\.", ".cond_encoder.1."),
 )
 # What depends on a robot's widths and cameras, and so starts afresh for another robot.
-_ROBOTS_OWN = (r".*\.film\.weight", r"unet\.down\.0\.blocks\.0\.(conv1\.conv|residual_conv)\..*", r"unet\.head\..*")
+_ROBOTS_OWN: tuple[str, ...] = (
+    r".*\.film\.weight",
+    r"unet\.down\.0\.blocks\.0\.(conv1\.conv|residual_conv)\..*",
+    r"unet\.head\..*",
+)
+_ROBOTS_OWN += (r"mlp\.stem\.weight", r"mlp\.head\..*")
 
 
 def keypoint_grid(rows: int, columns: int) -> np.ndarray:
@@ -71,15 +72,20 @@ class KeypointEncoder(nn.Layer):
         return ops.activation(self.out(places.reshape([count, 2 * keypoints])), "relu")
 
 
+def _plan(config: DiffusionConfig, has_cameras: bool) -> ParallelPlan:
+    blocks: tuple[str, ...] = ("mlp.blocks.*",) if config.mlp else _UNET_BLOCKS
+    blocks += (resnet.blocks_under("cameras.*.resnet"),) * has_cameras
+    return ParallelPlan(
+        units=blocks,
+        recompute=blocks,
+        float32=resnet.norms_under("cameras.*.resnet") * has_cameras,
+        lora_targets=("fc1", "fc2") if config.mlp else ("film", "fc1", "fc2"),
+        lora_trained=("mlp.head" if config.mlp else "unet.head",),
+    )
+
+
 class DiffusionPolicy(nn.Layer):
     offers = Offers(samples_on_device=True)
-    plan = ParallelPlan(
-        units=_BLOCKS,
-        recompute=_BLOCKS,
-        float32=resnet.norms_under("cameras.*.resnet"),
-        lora_targets=("film", "fc1", "fc2"),
-        lora_trained=("unet.head",),
-    )
 
     def __init__(self, config: DiffusionConfig, robot: Robot) -> None:
         super().__init__()
@@ -89,7 +95,11 @@ class DiffusionPolicy(nn.Layer):
         )
         self.time = MLP(config.time_width, 4 * config.time_width, "mish")
         seen = config.observation_steps * (robot.state_dim + cameras * 2 * config.keypoints)
-        self.unet = UNet(robot.action_dim, config.time_width + seen, config)
+        if config.mlp:
+            self.mlp = ChunkMlp(config.action_horizon * robot.action_dim, config.time_width + seen, config.mlp)
+        else:
+            self.unet = UNet(robot.action_dim, config.time_width + seen, config)
+        self.plan = _plan(config, cameras > 0)
 
     def observe(self, batch: Observations) -> Tensor:
         """[samples, width]: for each step in turn its state, its cameras' features and its environment."""
@@ -104,11 +114,14 @@ class DiffusionPolicy(nn.Layer):
     def denoise(self, x: Tensor, level_features: Tensor, context: Tensor) -> Tensor:
         """The noise in x, or the actions beneath it."""
         condition = paddle.concat([self.time(level_features).astype("float32"), context], axis=1)
-        return self.unet(x, ops.activation(condition, "mish")).astype("float32")
+        output = self.mlp(x, condition) if self.config.mlp else self.unet(x, ops.activation(condition, "mish"))
+        return output.astype("float32")
 
     def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
-        targets = batch.targets
-        output = self.denoise(targets.noisy, targets.level_features, self.observe(batch.observations))
+        targets, context = batch.targets, self.observe(batch.observations)
+        output = self.denoise(
+            targets.noisy, targets.level_features, ops.concatenated([context] * self.config.noise_draws)
+        )
         return {"action": squared_error(output, targets.wanted, targets.weights)}
 
     def predict(self, batch: Observations, memory: None = None) -> tuple[Tensor, None]:

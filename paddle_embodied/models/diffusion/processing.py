@@ -20,9 +20,11 @@ class Observations:
 
 @dataclass(frozen=True)
 class Targets:
+    """Each has a row for every sample, and then again for each further draw of noise."""
+
     noisy: Any  # the actions, mixed with the noise
     level_features: Any  # [samples, time width]
-    wanted: Any  # the noise, or the actions
+    wanted: Any  # see `NoiseSchedule.wanted`
     weights: Any  # [samples, horizon, 1]
 
 

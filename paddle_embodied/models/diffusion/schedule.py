@@ -28,8 +28,12 @@ class NoiseSchedule:
     levels: int = setting(100, "Levels of noise in training.", least=1)
     betas: Literal["cosine", "linear", "scaled_linear"] = setting("cosine", "How fast the noise grows.")
     beta_range: tuple[float, float] = setting((1e-4, 0.02), "The first and last beta of the two linear schedules.")
-    predicts: Literal["noise", "actions"] = setting("noise", "What the network learns to give.")
+    predicts: Literal["noise", "actions", "velocity"] = setting("noise", "What the network learns to give.")
     sampler: Literal["ddpm", "ddim"] = setting("ddpm", "`ddim` adds no noise on the way, and suits fewer steps.")
+    spacing: Literal["leading", "trailing"] = setting(
+        "leading", "Sampling visits level 0, or else the last level, which matters when steps are few."
+    )
+    temperature: float = setting(1.0, "Scales the noise in sampling. 0 gives the same chunk each time.", least=0)
     clip: float | None = setting(1.0, "Sampling keeps its estimates of the scaled actions within this.", least=1e-6)
 
     def __post_init__(self) -> None:
@@ -52,15 +56,25 @@ class NoiseSchedule:
         signal = self.signal[levels, None, None]
         return (np.sqrt(signal) * actions + np.sqrt(1 - signal) * noise).astype(np.float32)
 
+    def wanted(self, actions: np.ndarray, noise: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """What the network should give. The velocity is the mix of `noised`, a quarter of a turn further on."""
+        if self.predicts == "velocity":
+            return self.noised(noise, -actions, levels)
+        return noise if self.predicts == "noise" else actions
+
     def steps(self, count: int) -> list[Step]:
-        """Evenly spaced, from the most noise down to level 0."""
+        """Evenly spaced, from the most noise down."""
         levels = [index * (self.levels // count) for index in reversed(range(count))]
+        if self.spacing == "trailing":
+            levels = [round(self.levels * index / count) - 1 for index in range(count, 0, -1)]
         signals = itertools.pairwise([*self.signal[levels].tolist(), 1.0])
         return [self._step(level, now, then) for level, (now, then) in zip(levels, signals, strict=True)]
 
     def _step(self, level: int, now: float, then: float) -> Step:
         if self.predicts == "noise":
             clean_from, noise_from = (now**-0.5, -((1 / now - 1) ** 0.5)), (0.0, 1.0)
+        elif self.predicts == "velocity":
+            clean_from, noise_from = (now**0.5, -((1 - now) ** 0.5)), ((1 - now) ** 0.5, now**0.5)
         else:
             clean_from, noise_from = (0.0, 1.0), ((1 - now) ** -0.5, -((now / (1 - now)) ** 0.5))
         if self.sampler == "ddim":
