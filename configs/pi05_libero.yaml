@@ -12,6 +12,5 @@ training:
   lr_base: 5e-5
   lr_warmup_iters: 10000
   lr_decay_style: constant_with_warmup
-  min_lr: 1e-6
   weight_decay: 1e-10
   ema_decay: 0.999

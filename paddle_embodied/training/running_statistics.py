@@ -68,6 +68,11 @@ def batch_norms(model: nn.Layer) -> list[nn.Layer]:
 
 def share_batch_norms(model: nn.Layer) -> None:
     for layer in batch_norms(model):
+        require(
+            type(layer).forward.__module__.startswith(("paddle.", "paddle_embodied.")),
+            f"{type(layer).__name__} is a batch norm with a `forward` of its own, which the ranks cannot share. Make "
+            "it a layer that holds a plain batch norm.",
+        )
         layer.forward = functools.partial(_over_ranks, layer, layer.forward)
 
 
@@ -76,6 +81,7 @@ def _over_ranks(layer: nn.Layer, forward: Callable[[Tensor], Tensor], x: Tensor)
         return forward(x)
     options: Any = internals.batch_norm_options(layer)
     momentum, epsilon, data_format, activation = options
+    data_format = "NCHW" if data_format.startswith("NC") else "NHWC"  # the kernel's names, for any number of axes
     mean, variance = internals.statistics_of(layer).values()
     unbiased = getattr(layer, "keeps_unbiased_variance", False)
     y = batch_norm_over_ranks(
