@@ -2,12 +2,15 @@
 
 import abc
 import contextlib
+import copy
 import fnmatch
 import functools
 import glob
 import logging
 import os
+import posixpath
 import re
+import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +25,8 @@ from paddle_embodied.core.files import read_json, why_unreadable
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?P<path>(?:/[^/@]+)*)/?(?:@(?P<revision>\S+))?")
+_BUCKET = re.compile(r"(?P<scheme>gs|s3)://?(?P<path>.+?)/*")  # a `Path` keeps only one of the two slashes
+_COPY = {"gs": "gcloud storage cp --recursive", "s3": "aws s3 cp --recursive"}
 _ANNOUNCED_BYTES = 10**8  # smaller downloads pass without a word
 
 
@@ -73,6 +78,10 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def location(self, name: str = "") -> str:
         """A local path or a hub name that leads to a file or sub-folder, for a setting or a message."""
+
+    @abc.abstractmethod
+    def relative(self, name: str) -> "Folder":
+        """A sub-folder, or with `..` the folder around it."""
 
     def __str__(self) -> str:
         return self.location()
@@ -140,6 +149,9 @@ class LocalFolder(Folder):
 
     def location(self, name: str = "") -> str:
         return str(self.root / name)
+
+    def relative(self, name: str) -> Folder:
+        return LocalFolder(Path(os.path.normpath(self.root / name)))
 
 
 class HubFolder(Folder):
@@ -220,6 +232,11 @@ class HubFolder(Folder):
 
     def location(self, name: str = "") -> str:
         return str(replace(self.name, path=self._in_repo(name)))
+
+    def relative(self, name: str) -> Folder:
+        other = copy.copy(self)
+        other.name = replace(self.name, path=posixpath.normpath(f"/{self._in_repo(name)}").lstrip("/"))
+        return other
 
     def _download(self, names: Sequence[str], revision: str | None, **options: Any) -> Path:
         import huggingface_hub as hub
@@ -304,9 +321,23 @@ def _quiet_bars() -> contextlib.AbstractContextManager:
     return stack
 
 
+def _local_copy(scheme: str, path: str, what: str) -> Path:
+    """openpi's checkpoints are known by their address in a bucket, and it keeps what it has downloaded."""
+    address = f"{scheme}://{path}"
+    kept = Path(os.environ.get("OPENPI_DATA_HOME", "~/.cache/openpi")).expanduser() / path
+    name = posixpath.basename(path)
+    require(
+        kept.exists(),
+        f"The {what} {address} is in a bucket, and only local folders and the Hugging Face hub are read. Download it "
+        f"with `{_COPY[scheme]} {shlex.join([address, '.' if scheme == 'gs' else name])}`, and give ./{name}.",
+    )
+    return kept
+
+
 def open_folder(name: str | os.PathLike[str], what: str, repo_type: str = "model") -> tuple[Folder, str]:
     """The folder that a path or hub name leads to. If it leads to a file: the folder around it, and the file's name."""
-    path = Path(name).expanduser()
+    bucket = _BUCKET.fullmatch(str(name))
+    path = _local_copy(bucket["scheme"], bucket["path"], what) if bucket else Path(name).expanduser()
     if path.is_dir():
         return LocalFolder(path.resolve()), ""
     if path.exists():
