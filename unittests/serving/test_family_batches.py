@@ -19,7 +19,9 @@ def test_a_batch_changes_no_result(name, tmp_path):
     robot, observations = policy.metadata["robots"]["dummy"], []
     for prompt in ("open", "close the top drawer", "wait here"):
         images = {camera: pixels(prompt + camera, *size, 3) for camera, size in robot["cameras"].items()}
-        observations.append({"images": images, "state": normal(prompt, robot["state_dim"]), "prompt": prompt})
+        observations.append(
+            {"images": images, "state": normal(prompt, robot["state_dim"]), "prompt": prompt, "step": 0}
+        )
     if policy.chunking:
         observations[1] |= {"previous_actions": normal("rest", 3, robot["action_dim"]), "delay": 1}
     requests = []

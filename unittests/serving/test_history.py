@@ -16,6 +16,12 @@ from unittests.serving.test_fleet import serving
 from unittests.serving.witness import CAMERA, HORIZON, STEPS, frame, observation, state
 
 
+@pytest.fixture(scope="module", autouse=True)
+def known():
+    with witness.registered():
+        yield
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """The folder, what training showed at each step, and what validation did."""

@@ -120,6 +120,7 @@ sys.exit("A call that skips steps was let through.")
 
 
 @needs_reference
+@witness.registered()
 def test_the_plugin_keeps_the_history_that_training_had(lerobot, tmp_path):
     witness.shown.clear()
     run = witness.trained(tmp_path)

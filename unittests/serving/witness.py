@@ -1,15 +1,17 @@
 """A family that notes what it is shown, with data and a simulator whose frames and states spell their step."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from paddle import nn
 
-from paddle_embodied import load_config, register_model, train
+from paddle_embodied import load_config, train
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.family import Family, ParallelPlan, TrainingBatch
-from paddle_embodied.core.registry import register_reader
+from paddle_embodied.core.registry import MODELS, READERS
 from paddle_embodied.core.sample import Window
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.data.reader import Reader
@@ -35,7 +37,6 @@ def observation(step):
     return {"images": {CAMERA: frame(step)}, "state": state(step)}
 
 
-@register_reader("spelled")
 class Spelled(Reader):
     lengths, cameras, columns, fps = dict.fromkeys(range(2), STEPS), [CAMERA], ["observation.state", "action"], 32.0
 
@@ -106,7 +107,6 @@ class Still(nn.Layer):
         return {"action": self.head(batch.observations.states / STEPS).square().sum()}
 
 
-@register_model("witness")
 class Witness(Family[WitnessConfig]):
     config_class = WitnessConfig
     reads_text = False
@@ -146,6 +146,17 @@ class Witness(Family[WitnessConfig]):
 
     def training_batch(self, samples, draws):
         return TrainingBatch(self.observation_batch(samples, draws), None, {"action": float(len(samples))})
+
+
+@contextlib.contextmanager
+def registered():
+    """Only for a while, since other tests go through every family that is known."""
+    with patch.dict(READERS.entries, spelled=Spelled):
+        MODELS.register("witness")(Witness)
+        try:
+            yield
+        finally:
+            del MODELS.entries["witness"]
 
 
 def trained(folder, *dotlist):
