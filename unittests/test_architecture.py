@@ -15,7 +15,7 @@ PACKAGE = Path(paddle_embodied.__file__).parent
 MAY_IMPORT = {
     "core": set(),
     "robots": set(),
-    "layouts": {"backbones"},
+    "layouts": {"backbones", "checkpoint"},
     "transforms": set(),
     "data": {"transforms"},
     "packing": set(),

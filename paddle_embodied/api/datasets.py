@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import numpy as np
 
 from paddle_embodied.api.choices import given_model_settings
 from paddle_embodied.api.configs import family_class
-from paddle_embodied.api.inheriting import choose_statistics, settle_config, settle_robots, with_known_widths
+from paddle_embodied.api.inheriting import settle_config, settle_robots, with_known_widths
 from paddle_embodied.api.origin import config_of, tokenizer_source
+from paddle_embodied.api.statistics import check_added_episodes, statistics_of_new_run
 from paddle_embodied.core.config import MixedDataset, ReaderConfig, RunConfig, TrainingConfig
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import brief, require
@@ -36,15 +37,18 @@ from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.description import report_inputs, report_warnings
 from paddle_embodied.data.frame_cache import FrameCache
 from paddle_embodied.data.held_out import Split, split_parts
+from paddle_embodied.data.limits import check_limits
 from paddle_embodied.data.marks import read_marks
 from paddle_embodied.data.mixture import conversation_entries, robots_of, scan_datasets
+from paddle_embodied.data.offsets import check_offsets
+from paddle_embodied.data.records import added_episodes
 from paddle_embodied.data.sampler import Sampler
-from paddle_embodied.data.summaries import compute_statistics
 from paddle_embodied.data.windows import Part, Windows
 from paddle_embodied.packing.rows import FileRows, hold_out_rows, without_held_out_rows
 from paddle_embodied.robots.conventions import Conventions, shown_by_data
 from paddle_embodied.robots.matching import Match
 from paddle_embodied.robots.statistics import Statistics
+from paddle_embodied.transforms.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -140,26 +144,42 @@ def plan_model(
 
 
 def _measured(
-    planned: Model, matches: Sequence[Match], parts: Sequence[Part], config: RunConfig, origin: Origin
+    planned: Model,
+    matches: Sequence[Match],
+    parts: Sequence[Part],
+    config: RunConfig,
+    origin: Origin,
+    given: Collection[str],
 ) -> Model:
-    """The same model, whose robots have their statistics, and the conventions that follow from those."""
+    """The same model, whose robots have their statistics, and the conventions that follow from those.
+
+    `given` are the model settings that the user chose.
+    """
     is_kept = config.training.statistics != "checkpoint" or any(
         item.known and item.known.statistics for item in matches
     )
     require(
         is_kept, f"--statistics checkpoint cannot be honoured: {origin.name} has none for these robots. Leave it out."
     )
-    computed = {} if origin.resumed else compute_statistics(Windows(parts, planned.episodes, FrameCache(0)))
     embodiments = []
     for item in matches:
         own = item.embodiment
-        if not origin.resumed:
-            planned.check_data(own.robot, computed[own.name])
-            own = own.replace(statistics=choose_statistics(item, computed[own.name], planned, config, origin))
+        own_parts = [part._replace(marks=None) for part in parts if part.scan.robot.embodiment == own.name]
+        if origin.resumed:
+            for part in own_parts:
+                added = added_episodes(part.scan, part.episodes, origin.own_episodes)
+                check_added_episodes(own, part._replace(episodes=added), planned)
+        else:
+            if pairs := [
+                pair for step in planned.episodes.action_transforms(own.robot) for pair in step.offset_pairs()
+            ]:
+                check_offsets(own.robot, pairs, own_parts, own.config.relative_setting, item.guesses_offsets)
+            statistics = statistics_of_new_run(item, own_parts, planned, config, origin, "scaling" in given)
+            own = own.replace(statistics=statistics)
         for kind, summary in own.statistics.items():
             if kind in ("state", "action") and (flat := np.flatnonzero(summary.flat).tolist()):
                 logger.warning(f"{own.name}: {kind} dimensions {brief(flat, 40)} never change.")
-        flip = next(part.scan.dataset.config.flip for part in parts if part.scan.robot.embodiment == own.name)
+        flip = own_parts[0].scan.dataset.config.flip
         shown = config.data.conventions.over(shown_by_data(flip, own.statistics))
         embodiments.append(own.with_conventions(Conventions(), above=shown))
     return type(planned)(config.model, embodiments, planned.tokenizer_source)
@@ -186,7 +206,7 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
                 _warn_of_wrist_view(item.embodiment.robot)
     split = _split(parts, planned.episodes, config.training, origin)
     train_parts, held_parts = split.train, split.held_out
-    model = _measured(planned, matches, train_parts, config, origin)
+    model = _measured(planned, matches, train_parts, config, origin, given_model_settings(asked))
     processor = model.episodes
     cache_settings = config.data.frame_cache_gb, config.data.jpeg_quality
     cache = FrameCache(*cache_settings, evicts=config.data.shuffle_window is not None)
@@ -205,6 +225,8 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
     held_episodes = [Windows(held_parts, processor, FrameCache(*cache_settings))] if held_parts else []
     for source in held_episodes:
         source.sample_weights()
+    every_episode = Windows([*train_parts, *held_parts], processor, FrameCache(0))
+    check_limits(every_episode, Pipeline(model, model.statistics), bool(origin.resumed))
     held_out = chained([*held_episodes, *(held for _, held in texts if held)])
     whole = Chain([train, *(rows for rows, _ in texts)]) if texts else train
     sizes = [*train.part_sizes, *(len(rows) for rows, _ in texts)]

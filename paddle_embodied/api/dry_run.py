@@ -61,7 +61,7 @@ def longest_batch(model: Model) -> Batch:
         state_valid=np.ones(len(window.states), bool),
         present_row=window.present_row,
     )
-    statistics = {name: _statistics(other, len(window.actions)) for name, other in family.robots.items()}
+    statistics = {name: _statistics(family, other, len(window.actions)) for name, other in family.robots.items()}
 
     def features(pending: Pending) -> np.ndarray:
         return np.zeros(model.encoders[pending.encoder].feature_shape(pending.inputs), np.float32)
@@ -74,8 +74,17 @@ def _frame_size(family: EpisodeProcessor, robot: Robot, camera: str) -> tuple[in
     return tuple((family.resize(robot, camera) or robot.cameras[camera])[:2])
 
 
-def _statistics(robot: Robot, steps: int) -> dict[str, Summary]:
-    shapes = {"state": (robot.state_dim,), "action": (robot.action_dim,), "action_by_step": (steps, robot.action_dim)}
+def _statistics(family: EpisodeProcessor, robot: Robot, steps: int) -> dict[str, Summary]:
+    """Of the columns that are left after the action transforms."""
+    rng = np.random.default_rng(0)
+    sample = Sample(state=rng.random((1, robot.state_dim)), actions=rng.random((steps, robot.action_dim)))
+    for step in family.action_transforms(robot):
+        sample = step.apply(sample, None)
+    shapes = {
+        "state": sample.present_state.shape,
+        "action": sample.targets[0].shape,
+        "action_by_step": sample.targets.shape,
+    }
     return {name: Summary.of(np.stack([np.zeros(shape), np.ones(shape)])) for name, shape in shapes.items()}
 
 

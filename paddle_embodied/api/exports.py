@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,7 +22,24 @@ from paddle_embodied.core.errors import UserError, brief, require, unknown
 from paddle_embodied.core.layouts import Export, Origin, WritableLayout
 from paddle_embodied.core.model import Model
 
+logger = logging.getLogger(__name__)
+
 OUR_LAYOUTS = ("native", "upstream")
+_MOVED = "after_moving.py"
+_MOVING_SCRIPT = '''"""Run this after moving the folder. It corrects the paths by which that names its own parts."""
+
+import json
+from pathlib import Path
+
+OLD = {old!r}
+
+script = Path(__file__).resolve()
+old, new = (json.dumps(path, ensure_ascii=False)[:-1] for path in (OLD, str(script.parent)))
+for name in {names!r}:
+    file = script.parent / name
+    file.write_text(file.read_text("utf-8").replace(old, new), "utf-8")
+script.write_text(script.read_text("utf-8").replace(repr(OLD), repr(str(script.parent)), 1), "utf-8")
+'''
 
 
 def export(
@@ -63,7 +82,20 @@ def export(
             writer.write(
                 Export(model, model.statistics, tensors, encoder_tensors, save_tensors, out, embodiment), folder
             )
+            _allow_moving(folder, out)
     return out
+
+
+def _allow_moving(folder: Path, out: Path) -> None:
+    """Other projects' loaders find a backbone or an encoder only on the hub or by its path, even inside the folder."""
+    path = json.dumps(str(out), ensure_ascii=False)[:-1]
+    files = [file for file in folder.rglob("*.json") if path in file.read_text(encoding="utf-8")]
+    if files:
+        names = sorted(file.relative_to(folder).as_posix() for file in files)
+        (folder / _MOVED).write_text(_MOVING_SCRIPT.format(old=str(out), names=names), encoding="utf-8")
+        logger.warning(
+            f"The export names parts of itself by their path. Whoever moves it runs `python {_MOVED}` in it."
+        )
 
 
 def _check_weights_choice(weights: str | None, origin: Origin, config: RunConfig) -> None:

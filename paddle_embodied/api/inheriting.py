@@ -22,7 +22,6 @@ from paddle_embodied.core.settings import build
 from paddle_embodied.data.mixture import conversation_entries, readings_of
 from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
 from paddle_embodied.robots.matching import Match, match, resumed
-from paddle_embodied.robots.statistics import Summaries, outside_range
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +31,7 @@ def starting_origin(config: RunConfig) -> Origin:
     name, ours = config.training.pretrained_checkpoint, family_class(config.model.model_type)
     if name is None:
         require(config.training.statistics != "checkpoint", "--statistics checkpoint needs --pretrained-checkpoint.")
+        require(not config.model.adapter_base, "model.adapter_base needs --pretrained-checkpoint.")
         return Origin()
     origin = open_origin(name, "--pretrained-checkpoint", Request(model=given_model_settings(config), run=config.model))
     if origin.family in (None, ours):
@@ -132,10 +132,10 @@ def settle_robots(robots: Sequence[Robot], config: RunConfig, given: Mapping[str
     else:
         fresh = [kind.embodiment_of(robot, config.model, keys) for robot in robots]
         matches = match(fresh, origin.embodiments, keys, kind.slot_table(config.model), origin.slots_in_use)
-    for index, (own, known) in enumerate(matches):
+    for index, (own, known, _) in enumerate(matches):
         if config.data.relative_actions:
             before, own = own.settings, own.replace(config=own.config.with_relative_actions(own.robot))
-            matches[index] = Match(own, known)
+            matches[index] = Match(own, known, guesses_offsets=own.settings != before)
             if changes := {key: value for key, value in own.settings.items() if value != before[key]}:
                 logger.info(f"data.relative_actions sets these model settings for '{own.name}': {changes}")
         if origin.resumed and known:
@@ -155,32 +155,7 @@ def with_known_widths(config: RunConfig, family: Model, origin: Origin) -> RunCo
     return dataclasses.replace(config, model=dataclasses.replace(config.model, **widths))
 
 
-def choose_statistics(item: Match, computed: Summaries, family: Model, config: RunConfig, origin: Origin) -> Summaries:
-    """The origin's if it knows the robot and they still hold, else those `computed` from the data."""
-    asked, name, known = config.training.statistics, item.embodiment.name, item.known
-    if asked == "data" or (asked is None and not origin.keeps_statistics) or not (known and known.statistics):
-        return computed
-    kept, obstacle = known.statistics, None
-    if not _means_the_same(known, family, config, origin):
-        obstacle = "your model settings change what its actions mean"
-    elif "action_by_step" in kept.keys() & computed.keys() and len(kept["action_by_step"].mean) < len(
-        computed["action_by_step"].mean
-    ):
-        obstacle = "its horizon is longer than the checkpoint's"
-    if obstacle:
-        require(not asked, f"--statistics checkpoint cannot be honoured for '{name}': {obstacle}. Leave it out.")
-        logger.warning(f"'{name}' gets its statistics from the data: {obstacle}.")
-        return computed
-    logger.info(f"'{name}' keeps the checkpoint's statistics. --statistics data would recompute them.")
-    for warning in outside_range(computed, kept):
-        logger.warning(
-            f"'{name}' goes outside the checkpoint's range in {warning}. If the units or the workspace differ, "
-            "use --statistics data."
-        )
-    return {**computed, **kept}
-
-
-def _means_the_same(known: Embodiment, family: Model, config: RunConfig, origin: Origin) -> bool:
+def means_the_same(known: Embodiment, family: Model, config: RunConfig, origin: Origin) -> bool:
     """Statistics are taken after the action transforms, so they hold only for the same ones."""
     own = family.embodiments[known.name]
     steps = list(family.episodes.action_transforms(own.robot))

@@ -17,6 +17,8 @@ from paddle_embodied.core.hub import Folder, open_folder
 from paddle_embodied.core.layouts import Layout, Origin, Request
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.sample import UNNAMED
+from paddle_embodied.layouts import peft
+from paddle_embodied.layouts.keys import says
 
 PathLike = str | os.PathLike[str]
 
@@ -25,6 +27,10 @@ def open_origin(source: PathLike, what: str, request: Request = Request(), avera
     """By path or hub name. Of a checkpoint it takes the moving average, unless `averaged` is off."""
     folder, file = open_folder(source, what)
     request = dataclasses.replace(request, file=file, weight_shapes=lambda name: weights_in(folder, name).shapes)
+    require(
+        not request.model.get("adapter_base") or folder.has(peft.CONFIG),
+        f"{folder} holds no LoRA adapter of LeRobot's. Leave model.adapter_base out.",
+    )
     if not file and (ours := NativeLayout(family_class, averaged)).recognises(folder):
         return ours.read(folder, request).replace(request=request)
     family, layout = find_layout(folder)
@@ -38,8 +44,9 @@ def open_origin(source: PathLike, what: str, request: Request = Request(), avera
         robots=robots,
         name=folder.location(file),
         family=family,
+        foreign_type="" if family else str(says(folder, "type") or says(folder, "model_type") or ""),
         request=request,
-        open_weights=lambda: weights_in(folder, origin.weights or file),
+        open_weights=origin.open_weights or (lambda: weights_in(folder, origin.weights or file)),
     )
 
 
@@ -75,6 +82,12 @@ def tokenizer_source(config: RunConfig, origin: Origin) -> Path | None:
     """A checkpoint's own copy of its tokenizer, unless the user has named another. None: `model.tokenizer`."""
     own = origin.folder and origin.folder / "tokenizer"
     return own if own and own.is_dir() and origin.model["tokenizer"] == config.model.tokenizer else None
+
+
+def refusal_of_type(origin: Origin) -> str:
+    """For an origin that has a `foreign_type`."""
+    families = brief(known_models(), 20)
+    return f"{origin.name} holds a model of the type {origin.foreign_type!r}, which is none of these: {families}."
 
 
 def require_complete(origin: Origin, missing: Mapping[str, str]) -> None:

@@ -14,6 +14,7 @@ from paddle_embodied.api.origin import (
     PathLike,
     config_of,
     open_origin,
+    refusal_of_type,
     require_complete,
     suggest_subfolders,
     tokenizer_source,
@@ -45,6 +46,8 @@ def open_stored(
     given = parse_dotlist([settings] if isinstance(settings, str) else settings, ("model", "robot"))
     request = Request(model=given.get("model", {}), robot=build(RobotSettings, given.get("robot", {}), "robot"))
     origin = open_origin(source, "run, checkpoint or policy", request, averaged)
+    if origin.foreign_type:
+        raise UserError(refusal_of_type(origin))
     if origin.family is None:
         raise UserError(
             f"{origin.name} holds no checkpoint or export of paddle_embodied, and no policy in a layout that is known "
@@ -119,7 +122,13 @@ def match_for_training(origin: Origin, policy: Any, model: Model) -> Matched | N
     if origin.resumed:
         return match_whole(origin, policy, model)
     weights, native = origin.open_weights(), origin.has_our_names
-    matched = match_weights(weights, policy, model, native, whole=False, is_backbone=origin.is_backbone)
+    try:
+        matched = match_weights(weights, policy, model, native, whole=False, is_backbone=origin.is_backbone)
+    except UserError as error:
+        if not origin.foreign_type:
+            raise
+        faults = str(error).partition("\n")[2]
+        raise UserError(f"{refusal_of_type(origin)} Nor do its tensors fit:\n{faults}") from None
     if not origin.sections:
         restarted = [name for name in matched.found if any(is_under(name, path) for path in model.restarted_layers)]
         for name in restarted:

@@ -1,10 +1,12 @@
 """UMT5's sizes and its tokens. Apart from the layers, so that configs and loading workers need no Paddle."""
 
 import html
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.settings import setting
 from paddle_embodied.core.text import Tokenizer
 
@@ -35,6 +37,10 @@ def prompt_tokens(tokenizer: Tokenizer, text: str, limit: int, clean: bool = Tru
     """The ids of the text, unpadded. Like Wan, it cuts a text to `limit` tokens and keeps the end mark."""
     ids = tokenizer.encode(clean_text(text) if clean else text)
     return np.array(ids if len(ids) <= limit else ids[: limit - 1] + ids[-1:], np.int64)
+
+
+def text_limit(tokenizer: Tokenizer, text: str, limit: int, setting: str, clean: bool = True) -> Limit:
+    return Limit(len(prompt_tokens(tokenizer, text, sys.maxsize, clean)), limit, setting, cuts=True)
 
 
 def distance_buckets(length: int) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Pairs a model's parameters with stored tensors, strictly, before any is read."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from paddle_embodied.checkpoint.weights import Weights
+from paddle_embodied.checkpoint.weights import Change, Weights
 from paddle_embodied.core.errors import UserError, brief
 from paddle_embodied.core.weights import Derived, Upstream, WeightMap
 
@@ -14,10 +14,10 @@ logger = logging.getLogger(__name__)
 _MOST_NAMED = 16  # tensors in a message. Of more, only their top layers are named
 
 
-def _look_up(name: str, mapping: WeightMap, weights: Weights) -> tuple[str | None, Upstream | None]:
+def _look_up(name: str, mapping: WeightMap, stored_names: Collection[str]) -> tuple[str | None, Upstream | None]:
     """The name under which the file has our tensor, if it does, and how that is laid out."""
     for upstream in filter(None, (mapping.alternatives.get(name), mapping.tensors.get(name))):
-        if stored := next((alias for alias in upstream.names if alias in weights.shapes), None):
+        if stored := next((alias for alias in upstream.names if alias in stored_names), None):
             return stored, upstream
     return None, mapping.tensors.get(name)
 
@@ -33,13 +33,14 @@ class Matched:
         self.found: dict[str, tuple[str, Upstream]] = {}
         self.fresh: list[str] = []
         self.derived: dict[str, tuple[Derived, Upstream]] = {}
+        self.changes: dict[str, tuple[Change, Upstream]] = {}
         if native:
             own = {name: Upstream((name,), tuple(shape)) for name, shape in shapes.items()}
             mapping = WeightMap(own, optional=mapping.optional, derived=mapping.derived)
-        derives = not whole and not any(_look_up(name, mapping, weights)[0] for name in mapping.derived)
+        derives = not whole and not any(_look_up(name, mapping, weights.shapes)[0] for name in mapping.derived)
         missing, misshapen, known = [], [], set()
         for name in shapes:
-            stored, upstream = _look_up(name, mapping, weights)
+            stored, upstream = _look_up(name, mapping, weights.shapes)
             known |= set(upstream.names if upstream else ())
             if upstream and stored and weights.shapes[stored] == upstream.shape:
                 self.found[name] = stored, upstream
@@ -51,7 +52,14 @@ class Matched:
                 misshapen.append(f"{stored} is {list(weights.shapes[stored])}, not {list(upstream.shape)}")
             else:
                 missing.append(upstream.names[0] if upstream else name)
-        unexpected = [name for name in weights.shapes if name not in known and not mapping.is_ignored(name)]
+            changed, upstream = _look_up(name, mapping, weights.changes)
+            if changed and upstream:
+                known.add(changed)
+                self.changes[name] = weights.changes[changed], upstream
+                if (shape := weights.changes[changed].shape) != upstream.shape:
+                    misshapen.append(f"the adapter's {changed} is {list(shape)}, not {list(upstream.shape)}")
+        offered = {**weights.shapes, **weights.changes}
+        unexpected = [name for name in offered if name not in known and not mapping.is_ignored(name)]
         faults = {"missing": missing, "of another shape": misshapen, "unknown": unexpected}
         if lines := [f"  {len(names)} {fault}: {brief(names, 3)}" for fault, names in faults.items() if names]:
             heading = f"{weights.path} does not fit this model. Check the model's name and sizes, and the download."
@@ -73,4 +81,8 @@ class Matched:
             array = self.weights.read(stored)
         else:
             return None
-        return np.ascontiguousarray(upstream.to_ours(array, self.shapes[name]), np.float32)
+        array = upstream.to_ours(array, self.shapes[name])
+        if name in self.changes:
+            change, upstream = self.changes[name]
+            array = upstream.to_ours(change.apply(upstream.from_ours(array).astype(np.float32)), self.shapes[name])
+        return np.ascontiguousarray(array, np.float32)

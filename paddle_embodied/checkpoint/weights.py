@@ -5,9 +5,9 @@ import contextlib
 import functools
 import glob
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, hold bfloat16)
 import numpy as np
@@ -19,9 +19,17 @@ from paddle_embodied.core.files import why_unreadable
 from paddle_embodied.core.hub import Folder, inside, open_folder
 
 
+class Change(NamedTuple):
+    """What an adapter does to a float32 tensor of this shape."""
+
+    shape: tuple[int, ...]
+    apply: Callable[[np.ndarray], np.ndarray]
+
+
 class Weights(abc.ABC):
     path: Path | str  # for messages
     shapes: dict[str, tuple[int, ...]]
+    changes: Mapping[str, Change] = {}  # by any of a tensor's names, so only a weight map can pair them with `shapes`
 
     @abc.abstractmethod
     def read(self, name: str) -> np.ndarray: ...

@@ -67,6 +67,11 @@ class Steering:
             max_guidance=max(part.max_guidance for part in parts),
         )
 
+    @property
+    def fixed_steps(self) -> int:
+        """How many of the first sample's steps are taken from the old chunk and never move."""
+        return int((self.given[0] * (self.mobility[0] == 0)).sum())
+
     def start(self, noise: Any) -> Any:
         return noise * (1 - self.given) + self.previous * self.given
 

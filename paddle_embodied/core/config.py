@@ -39,6 +39,9 @@ class ModelConfig:
         least=0,
         inherit=False,
     )
+    adapter_base: str | None = setting(
+        None, "For a LeRobot LoRA run: the policy that it started from, if that has moved.", inherit=False
+    )
 
 
 @dataclass(frozen=True)

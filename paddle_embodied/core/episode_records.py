@@ -1,6 +1,8 @@
 """Which episodes a policy has been trained on, so that no later run or report calls one of them held out."""
 
-from collections.abc import Sequence
+import collections
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paddle_embodied.core.sample import seeded
@@ -17,11 +19,16 @@ class EpisodeRecord:
     fingerprints: tuple[str, ...] = ()  # of the episodes' actions, which recognise them in a copy of the dataset
     validation: tuple[str, ...] | None = None  # the fingerprints of those that it held out. None if they were not noted
     rows: int = 0  # of a file of conversations, which has one fingerprint for them all
+    held_share: float = 0.0  # LeRobot validates on this share of each task's episodes, from the last
 
-    def trained(self, all_episodes: Sequence[int]) -> set[int]:
+    def trained(self, all_episodes: Sequence[int], task_of: Callable[[int], str]) -> set[int]:
         """The ids that were trained on, given all that the dataset has."""
-        chosen = set(all_episodes if self.episodes is None else self.episodes) - set(self.excluded)
-        return set(validation_order(sorted(chosen))[self.held_out :])
+        chosen = [id for id in (all_episodes if self.episodes is None else self.episodes) if id not in self.excluded]
+        by_task = collections.defaultdict(list)
+        for id in chosen:
+            by_task[task_of(id) if self.held_share else ""].append(id)
+        kept = {id for own in by_task.values() for id in own[: len(own) - math.ceil(len(own) * self.held_share)]}
+        return set(validation_order(sorted(kept))[self.held_out :])
 
 
 def validation_order(episodes: Sequence[int]) -> list[int]:

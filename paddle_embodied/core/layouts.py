@@ -89,6 +89,7 @@ class Origin:
     family: Any = None  # the `Model` subclass. None if the files do not say
     request: Request = Request()
     open_weights: Callable[[], Any] | None = None
+    foreign_type: str = ""  # what its config.json calls it, if that is no family of ours
     resumed: Any = None  # the `Checkpoint`, if the run continues from it
     is_backbone: bool = False  # if it is a model of another type, whose weights make only a part of the run's
 

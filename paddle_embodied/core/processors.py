@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,19 @@ CONVERSATIONS = "conversations"
 _FAR_FROM_THE_END = 1_000_000  # steps
 
 Sources = tuple[SampleSource, SampleSource | None]  # training samples, and validation samples if there are any
+
+
+class Limit(NamedTuple):
+    """The tokens that a sample needs, and the most that a setting allows."""
+
+    tokens: int
+    most: int
+    setting: str
+    cuts: bool = False  # whether the model's authors drop the rest. Otherwise it is an error
+
+    @property
+    def is_passed(self) -> bool:
+        return self.tokens > self.most
 
 
 class Processor(abc.ABC):
@@ -95,6 +108,14 @@ class EpisodeProcessor(Processor):
     @abc.abstractmethod
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         """The remaining steps: scaling, augmentation, text."""
+
+    def prompt_limit(self, sample: Sample) -> Limit | None:
+        """For a scaled sample without images. Every text of the data is tried before the first step."""
+        return None
+
+    def chunk_limit(self, sample: Sample) -> Limit | None:
+        """The same, for a model that writes the sample's actions as tokens."""
+        return None
 
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Any:
         """What `Policy.predict` takes: a frozen dataclass of what the robot sees. It reads no actions.

@@ -170,6 +170,10 @@ class Transform:
         """Undoes `apply` on predicted actions. `seen` is the sample that `apply` was given."""
         return actions
 
+    def offset_pairs(self) -> Sequence[tuple[int, int]]:
+        """Each column of the action that it makes an offset, with the column of the state that it subtracts."""
+        return ()
+
     def to_model_units(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
         """Undoes `invert`, for actions that a robot sends back. Override it if that differs from treating targets."""
         if type(self).invert is Transform.invert:

@@ -153,7 +153,10 @@ def load_tokenizer(source: Any, vocab_size: int) -> Tokenizer:
         return BuiltinTokenizer(vocab_size)
     if hasattr(source, "save_pretrained"):
         return PaddleNLPTokenizer(source, vocab_size)
-    path = locate(source, "tokenizer", TOKENIZER_FILES)
+    try:
+        path = locate(source, "tokenizer", TOKENIZER_FILES)
+    except UserError as error:  # a policy's folder may have named it
+        raise type(error)(f"{error} model.tokenizer sets another place for it.") from None
     file = path if path.is_file() else path / "tokenizer.json"
     if file.exists():
         return FileTokenizer(file, vocab_size)

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -29,6 +31,10 @@ def fingerprints(scan: DatasetScan) -> dict[int, str]:
 def _is_record_of(record: EpisodeRecord, dataset: Dataset) -> bool:
     if record.dataset == str(dataset.path):
         return True
+    # Without fingerprints, only its name is left to know a dataset by, once it lies elsewhere or on another machine.
+    is_absent = not (os.path.isabs(record.dataset) and os.path.exists(record.dataset))
+    if is_absent and not record.fingerprints and PurePosixPath(record.dataset).name == dataset.path.name:
+        return True
     name = HubName.parse(record.dataset) if is_hub_name(record.dataset) else None
     if name is None:
         return False
@@ -45,13 +51,26 @@ def unseen_episodes(dataset: Dataset, episodes: Sequence[int], records: Sequence
     """Those of `episodes` that none of the records has trained on, here or in a copy of the dataset."""
     seen: set[int] = set()
     known: set[str] = set()
+
+    def task_of(episode: int) -> str:
+        return dataset.reader.instructions(episode)[0] if dataset.reader.lengths.get(episode) else ""
+
     for record in records:
         known.update(record.fingerprints)
         if _is_record_of(record, dataset):
-            seen |= record.trained(list(dataset.reader.lengths))
+            seen |= record.trained(sorted(dataset.reader.lengths), task_of)
     for number in episodes:
         if number not in seen and not (known and fingerprint_of(dataset.episode(number)) in known):
             yield number
+
+
+def added_episodes(scan: DatasetScan, episodes: Sequence[int], records: Sequence[EpisodeRecord]) -> list[int]:
+    """Those that a resumed run has not trained on. A run of the first release noted only their numbers."""
+    known = {fingerprint for record in records for fingerprint in record.fingerprints}
+    if not known:
+        return list(unseen_episodes(scan.dataset, episodes, records))
+    content = fingerprints(scan)
+    return [episode for episode in episodes if content[episode] not in known]
 
 
 def require_same_episodes(records: Sequence[EpisodeRecord], scans: Mapping[DatasetScan, Mapping[int, str]]) -> None:

@@ -15,7 +15,7 @@ from paddle_embodied.data.windows import Part, Windows
 from paddle_embodied.robots.statistics import (
     EQUAL_QUANTILES,
     NAMES,
-    Statistics,
+    Summaries,
     Summary,
     summaries_from_json,
     summaries_to_json,
@@ -26,18 +26,12 @@ MAX_FRAMES = 2_000_000  # beyond these, an evenly spaced selection is summarised
 MAX_WINDOWS = 20_000
 
 
-def compute_statistics(windows: Windows) -> Statistics:
-    """For each embodiment, over all its datasets."""
-    statistics = {}
-    for name, robot in windows.family.robots.items():
-        parts = [part._replace(marks=None) for part in windows.parts if part.scan.robot.embodiment == name]
-        if parts:
-            summaries = _cached_summaries(Windows(parts, windows.family, windows.cache), robot)
-            for kind in sorted({"state", "action"} & set(summaries)):
-                for warning in rare_value_warnings(kind, summaries[kind]):
-                    logging.getLogger(__name__).warning(f"{name}: {warning}")
-            statistics[name] = {kind: widened(summary, kind) for kind, summary in summaries.items()}
-    return statistics
+def widen(summaries: Summaries, name: str) -> Summaries:
+    """The statistics that a robot is scaled by, from those of its data."""
+    for kind in sorted({"state", "action"} & set(summaries)):
+        for warning in rare_value_warnings(kind, summaries[kind]):
+            logging.getLogger(__name__).warning(f"{name}: {warning}")
+    return {kind: widened(summary, kind) for kind, summary in summaries.items()}
 
 
 def rare_value_warnings(kind: str, summary: Summary) -> list[str]:
@@ -54,9 +48,12 @@ def rare_value_warnings(kind: str, summary: Summary) -> list[str]:
     ]
 
 
-def _cached_summaries(windows: Windows, robot: Robot) -> dict[str, Summary]:
+def summarise(windows: Windows, robot: Robot, cached: bool = True) -> dict[str, Summary]:
+    """Of one robot's episodes, after its action transforms."""
     family = windows.family
     steps = family.action_transforms(robot)
+    if not cached:
+        return _of_windows(windows, robot) if steps else of_frames(windows.parts)
     chosen = [(part.scan.key, list(part.episodes)) for part in windows.parts]
     key = digest(
         FORMAT_VERSION, chosen, (steps, getattr(family, "config", family), family.horizon(robot)) if steps else None
@@ -66,7 +63,7 @@ def _cached_summaries(windows: Windows, robot: Robot) -> dict[str, Summary]:
     with FileLock(path.with_suffix(".lock")):
         stored = read_cached(path)
         if stored is None:
-            stored = summaries_to_json(_of_windows(windows, robot) if steps else of_frames(windows.parts))
+            stored = summaries_to_json(summarise(windows, robot, cached=False))
             write_cached(path, stored)
     return summaries_from_json(stored)
 

@@ -47,6 +47,15 @@ class Fields:
             for key in fnmatch.filter(map(str, self._left), pattern):
                 del self._left[key]
 
+    def forget(self, key: str, value: Any) -> None:
+        """Counts the key as absent if it has this value."""
+        if self._left.get(key) == value:
+            self._left.pop(key, None)
+
+    def take_rest(self) -> dict[str, Any]:
+        rest, self._left = self._left, {}
+        return rest
+
     def refusal(self, key: str, value: Any, reason: str) -> UserError:
         return UserError(f"{self.where} sets `{key}` to {repr(value)[:200]}, which is not supported: {reason}.")
 

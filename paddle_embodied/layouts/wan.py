@@ -14,6 +14,7 @@ from paddle_embodied.core.hub import Folder, HubName, is_hub_name, open_folder
 from paddle_embodied.core.layouts import Export, Request
 from paddle_embodied.core.settings import build
 from paddle_embodied.layouts.keys import Fields, Key, read_keys, write_keys
+from paddle_embodied.layouts.lerobot.reading import SavedPolicy
 from paddle_embodied.layouts.transformers import finish_config
 
 SUBFOLDERS = {"vae": "vae", "text": "text_encoder"}  # by the encoder's name
@@ -102,6 +103,13 @@ def location_in(source: str, subfolder: str) -> str:
     if name is None:
         return str(Path(source) / subfolder)
     return str(dataclasses.replace(name, path=f"{name.path}/{subfolder}".lstrip("/")))
+
+
+def frozen_parts(saved: SavedPolicy, name: str, published: str) -> str:
+    """The folder that a LeRobot policy names for its encoders. One of our exports names itself."""
+    marker = f"{SUBFOLDERS['text']}/config.json"
+    own = [folder.location() for folder in (saved.folder, saved.base) if folder.has(marker)]
+    return own[0] if own else saved.find(name, marker, [published])
 
 
 def encoder_settings(name: str, folder: Folder, request: Request, usual: str | None) -> dict[str, Any]:

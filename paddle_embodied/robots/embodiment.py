@@ -36,6 +36,7 @@ class RobotConfig:
     """
 
     camera_aliases: ClassVar[Mapping[str, str]] = {}  # a folder's name for a camera -> the usual one in datasets
+    relative_setting: ClassVar[str] = "model.relative_action_dims"  # for messages
 
     def updated(self, keys: Mapping[str, Any]) -> Self:
         return build(type(self), merge(dataclasses.asdict(self), keys), "model")

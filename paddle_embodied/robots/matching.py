@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 class Match(NamedTuple):
     embodiment: Embodiment  # as the run has it
     known: Embodiment | None = None  # as the checkpoint had it, under the data's names. None for a new robot
+    guesses_offsets: bool = False  # whether `data.relative_actions` has chosen its relative columns
 
 
 def match(
@@ -67,6 +68,7 @@ def _as_robot_of_data(known: Embodiment, new: Embodiment, given: Mapping[str, An
     config = config.updated(
         {item.name: item.default for item in dataclasses.fields(config) if item.metadata.get("inherit") is False}
     )
+    _require_same_joint_order(own, robot)
     places = robot.cameras if "cameras" in own.unknown else _under_names_of(robot, known)
     if set(robot.cameras) <= set(places):
         robot = in_places(robot, places)
@@ -81,6 +83,17 @@ def _as_robot_of_data(known: Embodiment, new: Embodiment, given: Mapping[str, An
     else:
         return None
     return Embodiment(dataclasses.replace(robot, conventions=own.conventions), config, known.slot, statistics)
+
+
+def _require_same_joint_order(known: Robot, robot: Robot) -> None:
+    """The data of a robot that has the checkpoint's name is put in order as it is read. Any other is not."""
+    for kind in ("state", "action") if known.embodiment != robot.embodiment else ():
+        learnt, names = (getattr(own, f"{kind}_names") for own in (known, robot))
+        require(
+            learnt == names or sorted(learnt) != sorted(names),
+            f"The checkpoint's {kind} has the joints of '{robot.embodiment}' in another order. Set "
+            f"data.{kind}_names=[{','.join(learnt)}]",
+        )
 
 
 def camera_key(camera: str) -> str:
@@ -153,8 +166,10 @@ def _report(item: Match, known: Sequence[Embodiment]) -> None:
         unset = dataclasses.asdict(type(own.config)())
         kept = [f"{key}={value}" for key, value in dataclasses.asdict(own.config).items() if value != unset[key]]
         without = f", without {brief(robot.dropped_cameras)}" if robot.dropped_cameras else ""
+        is_named = any(_is_named(other, own) and "name" not in other.robot.unknown for other in known)
+        certainty = "is" if is_named else "is taken by its shape for"
         logger.info(
-            f"'{own.name}' is the checkpoint's robot. It keeps the checkpoint's order of cameras: "
+            f"'{own.name}' {certainty} the checkpoint's robot. It keeps the checkpoint's order of cameras: "
             f"{brief(robot.cameras)}{without}." + (f" It has {brief(kept, 20)}." if kept else "") + slot
         )
         return

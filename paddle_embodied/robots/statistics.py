@@ -1,13 +1,13 @@
 """Summaries of states and actions, with the scales that a network has learnt. They travel with a checkpoint."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from paddle_embodied.core.errors import brief, require
+from paddle_embodied.core.errors import require
 from paddle_embodied.robots.scaling import READS, Normalizer, Scale, Scaling
 
 NAMES = ("mean", "std", "min", "max", "q01", "q99")
@@ -64,8 +64,9 @@ class Summary:
         return self.mean.shape[-1]
 
     def is_padded_from(self, width: int) -> bool:
-        """Whether it is of so many columns, perhaps followed by zeros."""
-        return self.width >= width and not self.mean[width:].any()
+        """Whether it is of exactly so many columns, or else has figures up to there and zeros afterwards."""
+        in_use = np.flatnonzero((self.mean != 0) | (self.std != 0))
+        return self.width == width or in_use[-1:].tolist() == [width - 1]
 
     def columns(self, chosen: Any) -> Self:
         """Of some columns, given as a slice or a list."""
@@ -128,18 +129,3 @@ def summaries_to_json(summaries: Summaries) -> dict[str, Any]:
 
 def summaries_from_json(values: Mapping[str, Any]) -> dict[str, Summary]:
     return {kind: Summary.from_json(own) for kind, own in values.items()}
-
-
-def outside_range(data: Summaries, kept: Summaries) -> Iterator[str]:
-    """Describes the columns in which the data passes the kept range by more than a hundredth of it."""
-    for kind in ("state", "action"):
-        if kind in data and kind in kept:
-            low, high = kept[kind].bounds
-            # Where the checkpoint has only quantiles, the data's own are compared with them.
-            lowest, highest = (data[kind].q01, data[kind].q99) if low is kept[kind].q01 else data[kind].bounds
-            slack = 0.01 * (high - low) + 1e-6 * (1 + np.abs(high))
-            outside = [
-                f"{dim} ({lowest[dim]:.4g} to {highest[dim]:.4g}, against {low[dim]:.4g} to {high[dim]:.4g})"
-                for dim in np.flatnonzero((lowest < low - slack) | (highest > high + slack))
-            ]
-            yield from [f"{kind} dimensions {brief(outside, 4)}"] if outside else []

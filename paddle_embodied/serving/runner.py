@@ -36,6 +36,7 @@ class Prepared:
     warnings: list[str]
     unlabelled: Sample | None = None  # for guidance: the same without its advantage label
     subtask: str | None = None
+    kept: np.ndarray | None = None  # the first actions, where the robot is playing them already
 
 
 class PolicyRunner:
@@ -155,7 +156,8 @@ class PolicyRunner:
         unlabelled = None if self.guidance in (0, 1) else self.pipeline.apply(raw.replace(instruction=task), None)[0]
         steering = None if previous is None else self._steering(robot, inverse, *previous)
         draw, warnings = Draw(self.seed, self._calls), self._warnings(raw, robot)
-        return Prepared(self, draw, sample, inverse, steering, warnings, unlabelled, raw.extras.get("subtask"))
+        kept = previous[0][: steering.fixed_steps] if previous and steering else None
+        return Prepared(self, draw, sample, inverse, steering, warnings, unlabelled, raw.extras.get("subtask"), kept)
 
     def _with_subtask(self, raw: Sample) -> Sample:
         episodes = self.family.episodes
@@ -213,6 +215,8 @@ class PolicyRunner:
             "The policy's actions are not finite, so none are given. Check the state's units, and the run's loss.",
         )
         result: dict[str, Any] = {"actions": np.ascontiguousarray(in_robot_units, np.float32)}
+        if request.kept is not None:  # the model's units may have clipped them
+            result["actions"][: len(request.kept)] = request.kept
         if request.subtask is not None:
             result["subtask"] = request.subtask
         return result | {"warnings": request.warnings} if request.warnings else result

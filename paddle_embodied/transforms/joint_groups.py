@@ -1,5 +1,6 @@
 """Steps that treat the named groups of a state or action differently: choosing, relative poses, angles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,9 @@ class ChooseColumns(Transform):
             restored = step.invert(restored, seen)
         return restored[:, sorted(self.actions)]
 
+    def offset_pairs(self) -> Sequence[tuple[int, int]]:
+        return [pair for step in self.first for pair in step.offset_pairs()]
+
     def to_model_units(self, actions: np.ndarray, seen: Sample) -> np.ndarray:
         all_columns = np.zeros((len(actions), max(self.actions) + 1), actions.dtype)
         all_columns[:, sorted(self.actions)] = actions
@@ -52,6 +56,9 @@ class RelativePose(Transform):
 
     action_start: int
     state_start: int
+
+    def offset_pairs(self) -> Sequence[tuple[int, int]]:
+        return [(self.action_start + axis, self.state_start + axis) for axis in range(3)]
 
     def _moved(self, actions: np.ndarray, sample: Sample, into_frame: bool) -> np.ndarray:
         columns = slice(self.action_start, self.action_start + POSE_WIDTH)

@@ -12,6 +12,7 @@ from paddle_embodied.core.model import Model
 from paddle_embodied.core.sample import Robot, Sample, Transform, is_wrist_camera
 from paddle_embodied.robots.statistics import Statistics
 from paddle_embodied.transforms.images import ColorJitter, Resize
+from paddle_embodied.transforms.vectors import Normalize
 
 _NO_CHANGE = {"crop": 1.0, "rotation": 0.0, "brightness": 0.0, "contrast": 0.0, "saturation": 0.0, "hue": 0.0}
 _PRESETS = {
@@ -85,6 +86,14 @@ class Pipeline:
         if robot.takes_any_size and sizes != robot.cameras:
             return self._steps_of(dataclasses.replace(robot, cameras=sizes))  # type: ignore[arg-type]
         return self.steps[sample.embodiment]
+
+    def scaled(self, sample: Sample) -> Sample:
+        """Its state and actions in the model's units, but not padded. It needs no images."""
+        steps = self.steps[sample.embodiment]
+        first = self.family.episodes.action_transforms(self.family.robots[sample.embodiment])
+        for step in (*first, *(step for step in steps if isinstance(step, Normalize))):
+            sample = step.apply(sample, None)
+        return sample
 
     def apply(self, sample: Sample, rng: np.random.Generator | None) -> tuple[Sample, "InverseTransform"]:
         """The model's input, and the function that takes its predicted actions back to robot units."""

@@ -30,13 +30,6 @@ def relative_dims(robot: Robot, setting: str) -> tuple[int, ...]:
         f"data.relative_actions needs a state that starts with the action's joints, and '{name}' has "
         f"{robot.state_dim} state and {robot.action_dim} action dimensions. Check data.state_keys, or set {setting}.",
     )
-    if set(robot.action_names) & set(robot.state_names):
-        for dim in dims:
-            require(
-                robot.action_names[dim] == robot.state_names[dim],
-                f"data.relative_actions would subtract the state's {robot.state_names[dim]} from the action's "
-                f"{robot.action_names[dim]} in '{name}'. Order the state with data.state_names, or set {setting}.",
-            )
     return dims
 
 
@@ -52,5 +45,5 @@ class RelativeJoints(RobotConfig):
         return [RelativeActions.of(self.relative_action_dims, robot)] if self.relative_action_dims else []
 
     def with_relative_actions(self, robot: Robot) -> Self:
-        dims = self.relative_action_dims or relative_dims(robot, "model.relative_action_dims")
+        dims = self.relative_action_dims or relative_dims(robot, self.relative_setting)
         return dataclasses.replace(self, relative_action_dims=dims)

@@ -1,5 +1,6 @@
 """Scaling, offsetting and padding states and actions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,9 @@ class RelativeActions(Transform):
             f"and {robot.action_dim} action dimensions.",
         )
         return cls(dims, dims)
+
+    def offset_pairs(self) -> Sequence[tuple[int, int]]:
+        return list(zip(self.action_dims, self.state_dims, strict=True))
 
     def _shifted(self, actions: np.ndarray, sample: Sample, sign: int) -> np.ndarray:
         shifted = actions.copy()

@@ -112,7 +112,10 @@ def test_data_outside_the_kept_range_is_reported(second, tmp_path, caplog):
     second(validation_episodes=1)
     assert "goes outside" not in caplog.text
     degrees = record(tmp_path / "degrees", range(2), scale=57.3)
-    second(dataset_path=degrees, output_dir=tmp_path / "other", loss_spike_threshold=1e9)
+    second(dataset_path=degrees, output_dir=tmp_path / "other")
+    assert "scales do not fit" in caplog.text
+    assert "goes outside" not in caplog.text
+    second(dataset_path=record(tmp_path / "wider", range(2), scale=1.5), output_dir=tmp_path / "third")
     assert "outside the checkpoint's range in state dimensions 0 (" in caplog.text
 
 

@@ -18,12 +18,15 @@ def robot_rows(name, width):
     return rows.astype(np.float32)
 
 
-def write_dataset(path, cameras, state_dim, action_dim, frames=120):
-    """One episode. `cameras` maps a name to a height and width."""
+def write_dataset(path, cameras, state_dim, action_dim, frames=120, still=None):
+    """One episode. `cameras` maps a name to a height and width. With `still` as the action's dimension 1, dimensions 1
+    and 2 never move, so that statistics of `robot_rows` can be kept."""
     from paddle_embodied.data.writer import DatasetWriter
 
     columns = {"observation.state": robot_rows("state", state_dim), "action": robot_rows("action", action_dim)}
     columns = {name: rows[:frames] * np.float32(0.7) + np.float32(0.11) for name, rows in columns.items()}
+    if still is not None:
+        columns["observation.state"][:, 1:3], columns["action"][:, 1:3] = (0.25, 0), (still, 0)
     with DatasetWriter(path, 10, "arm") as writer:
         videos = {name: np.broadcast_to(pixels(name, *size, 3), (frames, *size, 3)) for name, size in cameras.items()}
         writer.add_episode("pick up the cup", columns, videos)

@@ -53,19 +53,19 @@ def act(policy, recorded, absent=(), sizes=None):
     return policy.infer(observation, noise=recorded["noise"], video_noise=recorded["video_noise"])["actions"]
 
 
-def write_dataset(path, cameras, state_dim, size=(40, 56)):
+def write_dataset(path, cameras, state_dim, size=(40, 56), rare_move=1):
     """Dimension 1 never moves, and the last rarely does."""
     with DatasetWriter(path, 20, "arm") as writer:
         columns = {"observation.state": normal("state", 120, state_dim), "action": normal("action", 120, 7)}
         for values in columns.values():
-            values[:, 1], values[:, -1] = 0.25, np.arange(120) == 60
+            values[:, 1], values[:, -1] = 0.25, rare_move * (np.arange(120) == 60)
         frames = {f"observation.images.{name}": pixels(name, 1, *size, 3).repeat(120, axis=0) for name in cameras}
         writer.add_episode("Wave", columns, frames)
     return path
 
 
 def fine_tune(folder, cameras, state_dim, *settings, **options):
-    data = write_dataset(folder / "data", cameras, state_dim)
+    data = write_dataset(folder / "data", cameras, state_dim, rare_move="pretrained_checkpoint" not in options)
     train(load_config("cosmos3_tiny", *settings, dataset_path=data, output_dir=folder / "run", **ONE_STEP | options))
     return folder / "run"
 

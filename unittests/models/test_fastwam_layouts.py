@@ -130,8 +130,8 @@ def test_damaged_statistics_of_the_authors_are_refused(tmp_path):
         load_policy(folder / f"{LIBERO}.pt")
 
 
-def test_a_fine_tune_starts_as_lerobots_folder_acts(tmp_path, dataset, relative):
-    run = continued(tmp_path / "run", dataset, "fastwam_tiny", relative)
+def test_a_fine_tune_starts_as_lerobots_folder_acts(tmp_path, relative):
+    run = continued(tmp_path / "run", write_dataset(tmp_path / "data", CAMERAS, still=0.5), "fastwam_tiny", relative)
     assert_close(act(load_policy(run)), recorded("lerobot_relative"), 0, 1e-4)
 
 

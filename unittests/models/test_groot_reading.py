@@ -237,11 +237,11 @@ def test_training_starts_from_nvidias_folder_and_a_second_run_keeps_everything(t
     flags = ONE_IDLE_STEP | {"statistics": "checkpoint"}
     train(load_config("groot_n1_7_tiny", *ARM, pretrained_checkpoint=N17 / "groot", output_dir=first, **flags))
     assert_acts_as_recorded(first, case)
-    train(load_config("groot_n1_7_tiny", *ARM, pretrained_checkpoint=first, output_dir=second, **ONE_IDLE_STEP))
+    train(load_config("groot_n1_7_tiny", *ARM, pretrained_checkpoint=first, output_dir=second, **flags))
     assert_acts_as_recorded(second, case)
 
     one_camera = [*ARM, "data.cameras=[hand]"]
-    train(load_config("groot_n1_7_tiny", *one_camera, pretrained_checkpoint=first, output_dir=third, **ONE_IDLE_STEP))
+    train(load_config("groot_n1_7_tiny", *one_camera, pretrained_checkpoint=first, output_dir=third, **flags))
     observation = case[0] | {"images": {"hand": case[0]["images"]["hand"]}}
     alone = load_policy(first).infer(observation | {"images": observation["images"] | {"top": None}}, noise=case[1])
     assert_acts_as_recorded(third, (observation, case[1], alone["actions"]))
@@ -252,6 +252,7 @@ def test_training_starts_from_a_lerobot_folder(nvidia_hub, tmp_path):
     names = {f"observation.images.camera_{n}": name for n, name in enumerate(observation["images"])}
     data = ["data.dummy.state_dim=5", "data.dummy.action_dim=5", "data.dummy.image_size=[75,100]"]
     flags = ONE_IDLE_STEP | {"pretrained_checkpoint": lerobot_folder("lerobot_relative", tmp_path / "policy")}
+    flags["statistics"] = "checkpoint"  # the dummy data moves a joint that the policy's never did
     train(
         load_config(
             "groot_n1_7_tiny", *data, f"data.rename_cameras={json.dumps(names)}", output_dir=tmp_path / "run", **flags

@@ -62,7 +62,7 @@ def assert_acts_as_recorded(policy, name="lerobot", **options):
 
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
-    return write_dataset(tmp_path_factory.mktemp("lingbot") / "data", CAMERAS)
+    return write_dataset(tmp_path_factory.mktemp("lingbot") / "data", CAMERAS, still=0.25)
 
 
 @pytest.fixture(scope="module")

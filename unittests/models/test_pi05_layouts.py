@@ -148,7 +148,6 @@ def test_openpi_folders_that_cannot_be_used_are_refused(openpi_fine_tune):
         ("config.json", lambda c: c.update(use_proprioceptive_memory=True), "from the oldest state"),
         ("config.json", lambda c: c.update(max_period=10.0), "max_period"),
         ("config.json", lambda c: c.update(rtc_config={"jacobian": True}), "rtc_config"),
-        ("config.json", lambda c: c.update(use_peft=True), "PEFT"),
         ("config.json", lambda c: c.update(image_resolution=[224, 224]), "image_resolution"),
         ("config.json", lambda c: c.update(from_the_future=1), "from_the_future"),
         ("policy_preprocessor.json", lambda p: p["steps"].append({"class": "os.system"}), "os.system"),
@@ -172,7 +171,12 @@ def test_what_a_lerobot_folder_asks_and_we_cannot_do_is_refused(tmp_path, file, 
 
 def test_a_fine_tune_of_a_lerobot_folder_starts_where_it_ended_and_may_drop_a_camera(tmp_path):
     write_dataset(
-        tmp_path / "data", {"observation.images.hand": (90, 70), "observation.images.top": (48, 64)}, 8, 7, frames=12
+        tmp_path / "data",
+        {"observation.images.hand": (90, 70), "observation.images.top": (48, 64)},
+        8,
+        7,
+        frames=12,
+        still=0.5,
     )
     first = fine_tune(tmp_path / "first", STORED / "lerobot", tmp_path / "data")
     assert error_of(load_policy(first), "lerobot") <= 1e-4
@@ -187,13 +191,13 @@ def test_a_fine_tune_of_a_lerobot_folder_starts_where_it_ended_and_may_drop_a_ca
 
 
 def test_the_libero_recipe_goes_on_from_openpis_checkpoint(openpi_fine_tune, tmp_path):
-    write_dataset(tmp_path / "data", {"image": (256, 256), "wrist_image": (270, 480)}, 8, 7, frames=3)
+    write_dataset(tmp_path / "data", {"image": (256, 256), "wrist_image": (270, 480)}, 8, 7, frames=3, still=0.25)
     run = fine_tune(tmp_path / "run", openpi_fine_tune, tmp_path / "data", TOKENIZER, model="pi05_libero")
     assert error_of(load_policy(run), "openpi_pi05_libero") <= 1e-4
 
 
 def test_a_fine_tune_may_keep_one_of_an_openpi_bases_assets(tmp_path):
-    write_dataset(tmp_path / "data", {"front": (32, 48)}, 8, 8, frames=3)
+    write_dataset(tmp_path / "data", {"front": (32, 48)}, 8, 8, frames=3, still=0.25)
     settings = [TOKENIZER, "data.embodiment=droid"]
     run = fine_tune(tmp_path / "run", STORED / "openpi", tmp_path / "data", *settings, statistics="checkpoint")
     stored = json.loads((STORED / "openpi/assets/droid/norm_stats.json").read_text())["norm_stats"]
@@ -243,7 +247,7 @@ def test_a_lerobot_export_has_what_lerobots_own_folder_has(tmp_path):
     assert {path.name for path in theirs.rglob("*")} <= {path.name for path in ours.rglob("*")}
     our_config, their_config = (json.loads((folder / "config.json").read_text()) for folder in (ours, theirs))
     differing = {key for key, value in our_config.items() if value != their_config[key]}
-    assert differing == {"input_features", "push_to_hub", "relative_exclude_joints", "action_feature_names"}
+    assert differing == {"input_features", "push_to_hub", "relative_exclude_joints"}
     for file in ("policy_preprocessor.json", "policy_postprocessor.json"):
         our_steps, their_steps = (json.loads((folder / file).read_text())["steps"] for folder in (ours, theirs))
         for our_step, their_step in zip(our_steps, their_steps, strict=True):

@@ -115,7 +115,7 @@ def from_backbone(tmp_path_factory):
     """A run that starts from SmolVLM2, with its first layer and with relative actions. Returns it, and some states."""
     folder = tmp_path_factory.mktemp("from_backbone")
     states = write_dataset(folder / "data", CAMERAS, 8, 7, frames=30)
-    settings = ["model.action_horizon=6", "model.language.layers=1", "data.relative_actions=true"]
+    settings = ["model.action_horizon=6", "model.language.layers=1", "model.relative_action_dims=[0,1,2,3,4,5,6]"]
     flags = {"dataset_path": folder / "data", "pretrained_checkpoint": BACKBONE, "output_dir": folder / "run"}
     return train(load_config("smolvla", *settings, **FLAGS, **flags)).folder, states
 

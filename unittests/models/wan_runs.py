@@ -25,9 +25,12 @@ def local_encoders():
     return [f"model.{key}={ENCODERS / name}" for key, name in parts.items()]
 
 
-def write_dataset(path, cameras, state_dim=8, action_dim=7):
-    """Its values are the first of those that the stored folders' statistics come from."""
+def write_dataset(path, cameras, state_dim=8, action_dim=7, still=None):
+    """Its values are the first of those that the stored folders' statistics come from. With `still` as the action's
+    dimension 1, dimensions 1 and 2 never move, so that those statistics can be kept."""
     states, actions = recorded("state", state_dim), recorded("action", action_dim)
+    if still is not None:
+        states[:, 2], actions[:, 1:3] = 0, (still, 0)
     with DatasetWriter(path, 10, "arm") as writer:
         for steps in (slice(0, 20), slice(20, 40)):
             frames = {camera: pixels(camera, 20, *FRAME_SIZE, 3) for camera in cameras}

@@ -1,7 +1,7 @@
 """The one reader and writer of LeRobot's folders. A family gives it a table of keys and the order of its steps."""
 
 import abc
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,6 +22,8 @@ class LeRobotLayout(WritableLayout):
     before: ClassVar[Sequence[str]]  # the steps of the preprocessor, in order
     after: ClassVar[Sequence[str]] = (UNNORMALIZE, ABSOLUTE, TO_DEVICE)
     anywhere: ClassVar[Collection[str]] = ()  # steps whose place makes no difference
+    # The default of the policy's `normalization_mapping`.
+    usual_modes: ClassVar[Mapping[str, str]] = {"VISUAL": "IDENTITY", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     is_sharded: ClassVar[bool] = False  # whether LeRobot's loader takes this policy's weights in several files
 
     def recognises(self, folder: Folder) -> bool:
@@ -40,7 +42,7 @@ class LeRobotLayout(WritableLayout):
         """The reverse of `complete`. It first refuses what LeRobot cannot do."""
 
     def read(self, folder: Folder, request: Request) -> Origin:
-        saved = SavedPolicy(folder, request, self.before, self.after, self.anywhere)
+        saved = SavedPolicy(folder, request, self.before, self.after, self.anywhere, self.usual_modes)
         saved.model |= read_keys(saved.config, self.table)
         saved.place_cameras(self.camera_features(saved))
         self.complete(saved)

@@ -1,18 +1,20 @@
 """Reads what every LeRobot policy folder has."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from paddle_embodied.checkpoint.weights import Weights, weights_in
 from paddle_embodied.core.config_files import merge
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import UserError, brief, require
-from paddle_embodied.core.hub import Folder, inside, is_hub_name
+from paddle_embodied.core.hub import Folder
 from paddle_embodied.core.layouts import Origin, Published, Request, missing_settings
 from paddle_embodied.core.sample import UNNAMED, Robot
 from paddle_embodied.core.settings import build
+from paddle_embodied.layouts import paths, peft
 from paddle_embodied.layouts.keys import Conversion, Fields, Fixed, Key, read_keys, says
 from paddle_embodied.layouts.lerobot.normalizer import (
     ACTION,
@@ -22,7 +24,7 @@ from paddle_embodied.layouts.lerobot.normalizer import (
     stored_scalings,
     to_summaries,
 )
-from paddle_embodied.layouts.lerobot.relative_actions import read_dimensions
+from paddle_embodied.layouts.lerobot.relative_actions import are_made_up, read_dimensions
 from paddle_embodied.layouts.lerobot.steps import (
     NORMALIZE,
     POSTPROCESSOR,
@@ -30,16 +32,19 @@ from paddle_embodied.layouts.lerobot.steps import (
     RENAME,
     TOKENIZE,
     UNNORMALIZE,
+    StoredStep,
     read_pipeline,
 )
+from paddle_embodied.layouts.lerobot.weights import PolicyWeights
 from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.robots.scaling import Scaling
 from paddle_embodied.robots.statistics import Summaries
 
 _EMPTY_CAMERA = "observation.images.empty_camera"
+_WEIGHTS = "model*.safetensors"
 _COMMON = (
     Fixed("n_obs_steps", 1),
-    "type device dtype use_amp push_to_hub repo_id private tags license pretrained_path pretrained_revision",
+    "type device dtype use_amp use_peft push_to_hub repo_id private tags license pretrained_path pretrained_revision",
     "trust_remote_code optimizer_* scheduler_* compile_* gradient_checkpointing",
 )
 CHUNKING = (
@@ -55,14 +60,17 @@ class SavedPolicy:
     """A folder while it is being read. `finish` refuses every key and step setting that has not been taken."""
 
     def __init__(
-        self, folder: Folder, request: Request, before: Sequence[str], after: Sequence[str], anywhere: Collection[str]
+        self,
+        folder: Folder,
+        request: Request,
+        before: Sequence[str],
+        after: Sequence[str],
+        anywhere: Collection[str],
+        usual_modes: Mapping[str, str],
     ) -> None:
         self.folder, self.request, self.config = folder, request, Fields.of(folder, "config.json")
-        require(
-            not self.config.take("use_peft", False) and not folder.has("adapter_config.json"),
-            f"{folder} holds a PEFT adapter, not a whole policy. Merge it in LeRobot with `merge_and_unload()`, and "
-            "save the result.",
-        )
+        # `use_peft` stays set once an adapter has been merged.
+        self.is_adapter = folder.has(peft.CONFIG) and (says(folder, "use_peft") or not folder.glob(_WEIGHTS))
         self.has_steps = folder.has(f"{PREPROCESSOR}.json")
         self.steps = read_pipeline(folder, PREPROCESSOR, before, anywhere)
         self.steps |= read_pipeline(folder, POSTPROCESSOR, after, anywhere)
@@ -71,7 +79,7 @@ class SavedPolicy:
         self.tokenizer: str | None = None
         self.missing: dict[str, str] = {}
         self.conventions: dict[str, Any] = {}
-        self.modes: Mapping[str, str] = self.config.take_as("normalization_mapping", dict, {})
+        self.modes: Mapping[str, str] = self.config.take_as("normalization_mapping", dict, usual_modes)
         renames = self.steps[RENAME].config.take_as("rename_map", dict, {}) if RENAME in self.steps else {}
         self._client_names: dict[str, str] = {feature: sent for sent, feature in renames.items()}
         inputs, outputs, given = self._shapes("input_features"), self._shapes("output_features"), request.robot
@@ -84,6 +92,34 @@ class SavedPolicy:
         state_dim = _width(inputs, STATE) if given.state_dim is None else given.state_dim
         action_dim = given.action_dim or _width(outputs, ACTION)
         self.robot = Robot(UNNAMED, {}, state_dim, action_dim, given.fps, takes_any_size=True)
+        if not self.has_steps and NORMALIZE in before:
+            self.steps |= self._steps_among_weights([*inputs, *outputs])
+
+    @functools.cached_property
+    def base(self) -> Folder:
+        """Where the whole weights are: the folder itself, unless it holds an adapter."""
+        return peft.base_of(self.folder, self.request.model.get("adapter_base")) if self.is_adapter else self.folder
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        if self.is_adapter:
+            return peft.AdaptedWeights(PolicyWeights(weights_in(self.base)), self.folder)
+        return PolicyWeights(weights_in(self.folder, self.request.file))
+
+    def _steps_among_weights(self, features: Sequence[str]) -> dict[str, StoredStep]:
+        """The normalisers of a folder from before release 0.4, as later ones would have saved them."""
+        weights = self.weights if self.folder.glob(_WEIGHTS) else None
+        if not isinstance(weights, PolicyWeights) or not (tensors := weights.statistics(features)):
+            return {}
+        return {
+            name: StoredStep(Fields({"norm_map": dict(self.modes)}, self.config.where), self.folder, None, tensors)
+            for name in (NORMALIZE, UNNORMALIZE)
+        }
+
+    def find(self, name: str, marker: str, published: Collection[str] = ()) -> str:
+        """As `paths.find`. An adapter's files repeat its base's names, which may lead into that folder."""
+        own = paths.within(self.folder, name, marker) or (self.is_adapter and paths.within(self.base, name, marker))
+        return own or paths.find(self.folder, name, marker, published)
 
     def _shapes(self, key: str) -> dict[str, tuple[str, tuple[int, ...]]]:
         features = self.config.take(key, None) or {}
@@ -114,23 +150,21 @@ class SavedPolicy:
         )
         return self.steps[name].config if name in self.steps else Fields({}, where)
 
-    def read_tokenizer(self, step: Fields, usual: str | None) -> None:
+    def read_tokenizer(self, step: Fields, usual: str | None, published: Collection[str] = ()) -> None:
         """The folder's own copy if it has one, else what the step names."""
-        name = step.take("tokenizer_name", None)
+        name = step.take_as("tokenizer_name", str) or usual
         if self.folder.has("tokenizer/tokenizer.json"):
             self.tokenizer = self.folder.location("tokenizer")
-        elif not name or is_hub_name(name) or Path(name).is_absolute():
-            self.tokenizer = name or usual
-        else:
-            self.tokenizer = self.folder.location(inside(self.folder, name))
+        elif name and "tokenizer" not in self.request.model:
+            self.tokenizer = self.find(name, "tokenizer*", published)
 
-    def read_masked_prompt(self, usual_tokenizer: str) -> None:
+    def read_masked_prompt(self, usual_tokenizer: str, published: Collection[str] = ()) -> None:
         """For a model in which padding is masked, and takes no positions."""
         step = self.required(TOKENIZE)
         # A prompt that LeRobot would cut short is an error here.
         limit = Key("max_length", "max_text_tokens", self.model["max_text_tokens"])
         self.model |= read_keys(step, (limit, Fixed("task_key", "task"), "padding padding_side truncation"))
-        self.read_tokenizer(step, usual_tokenizer)
+        self.read_tokenizer(step, usual_tokenizer, published or [usual_tokenizer])
 
     def read_scaling(self, only_actions_as: Scaling | None = None) -> None:
         """From the normaliser and the unnormaliser. There are no summaries if the folder lacks the statistics."""
@@ -156,6 +190,9 @@ class SavedPolicy:
 
     def read_relative_actions(self) -> None:
         steps = self.steps if self.has_steps else None
+        names = says(self.folder, "action_feature_names")
+        if isinstance(names, list) and len(names) == self.robot.action_dim and not are_made_up(names):
+            self.change_robot(action_names=tuple(map(str, names)))
         self.model["relative_action_dims"] = read_dimensions(self.config, steps, self.robot.action_dim)
 
     def read_chunking(self, has_modes: bool = False) -> None:
@@ -178,7 +215,10 @@ class SavedPolicy:
         names = {self._client_names.get(feature, feature): feature for feature in self.cameras}
         unseen = tuple(name for name, feature in names.items() if not {name, feature} & summarised)
         if 0 < len(unseen) < len(names):  # some datasets have no statistics of images at all
-            message = f"{self.folder} was trained without {brief(unseen)}, which clients leave out."
+            message = (
+                f"{self.folder} has no statistics of {brief(unseen)}, so it is assumed to have been trained without. "
+                "Clients leave those out, unless robot.cameras names them."
+            )
             logging.getLogger(__name__).info(message)
             self.change_robot(dropped_cameras=unseen)
 
@@ -186,7 +226,9 @@ class SavedPolicy:
         for fields in (self.config, *(step.config for step in self.steps.values())):
             fields.finish()
         if "replan_steps" in self.model:
-            self.conventions["replan_steps"] = self.model.pop("replan_steps") or self.model["action_horizon"]
+            steps = self.model.pop("replan_steps") or self.model["action_horizon"]
+            horizon = self.model.get("action_horizon", steps)
+            self.conventions["replan_steps"] = min(steps, horizon) if isinstance(steps, int) else steps
         self.change_robot(conventions=build(Conventions, self.conventions, "robot.conventions", self.robot.conventions))
         missing = missing_settings(self.robot) | self.missing
         if not self.summaries:
@@ -200,15 +242,18 @@ class SavedPolicy:
             missing=missing,
             trained_on=self._trained_on(),
             robot_settings={} if slot is None else {UNNAMED: {"slot": slot}},
+            open_weights=lambda: self.weights,
         )
 
     def _trained_on(self) -> list[EpisodeRecord]:
         dataset = says(self.folder, "dataset", "train_config.json")
         if not isinstance(dataset, dict):
             return []
-        episodes = None if dataset.get("episodes") is None else tuple(dataset["episodes"])
+        used = Fields(dataset, f"`dataset` in {self.folder.location('train_config.json')}")
+        keys = {"episodes": "episodes", "exclude_episodes": "excluded", "eval_split": "held_share"}
+        chosen = {ours: value for theirs, ours in keys.items() if (value := used.take(theirs, None)) is not None}
         names = [name for name in (dataset.get("repo_id"), dataset.get("root")) if isinstance(name, str)]
-        return [EpisodeRecord(name, episodes) for name in names]
+        return [build(EpisodeRecord, {"dataset": name, **chosen}, used.where) for name in names]
 
 
 def _width(features: Mapping[str, tuple[str, tuple[int, ...]]], name: str) -> int:

@@ -20,16 +20,16 @@ def _relative_dimensions(width: int, excluded: Sequence[object], names: Sequence
     return [index for index in range(width) if index not in absolute]
 
 
-def _read(fields: Fields, keys: Sequence[str], width: int) -> list[int] | None:
+def _read(fields: Fields, keys: Sequence[str], width: int, usually_excluded: Sequence[str] = ()) -> list[int] | None:
     """None if relative actions are off."""
     is_enabled = fields.take(keys[0], False)
-    excluded, names = (fields.take_as(key, list, []) for key in keys[1:])
+    excluded, names = fields.take_as(keys[1], list, usually_excluded), fields.take_as(keys[2], list, [])
     return _relative_dimensions(width, excluded, names) if is_enabled else None
 
 
 def read_dimensions(config: Fields, steps: Mapping[str, StoredStep] | None, width: int) -> list[int]:
     """The dimensions that are offsets. If the folder has `steps`, LeRobot runs those, whatever the config says."""
-    dims = _read(config, _CONFIG_KEYS, width)
+    dims = _read(config, _CONFIG_KEYS, width, ["gripper"])
     if steps is not None:
         dims = _read(steps[RELATIVE].config, _STEP_KEYS, width) if RELATIVE in steps else None
         is_undone = ABSOLUTE in steps and bool(steps[ABSOLUTE].config.take("enabled", False))
@@ -39,6 +39,11 @@ def read_dimensions(config: Fields, steps: Mapping[str, StoredStep] | None, widt
             "processors again.",
         )
     return dims or []
+
+
+def are_made_up(names: Sequence[object]) -> bool:
+    """By `written_steps`."""
+    return all(name in (f"relative_{index}", f"absolute_{index}") for index, name in enumerate(names))
 
 
 def written_steps(dims: Sequence[int], robot: Robot) -> dict[str, Step]:

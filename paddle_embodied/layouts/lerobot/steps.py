@@ -29,10 +29,11 @@ class StoredStep:
     config: Fields
     folder: Folder
     state_file: str | None
+    tensors: Mapping[str, np.ndarray] = field(default_factory=dict)  # of a step that has no file of its own
 
     def state(self) -> dict[str, np.ndarray]:
         if self.state_file is None:
-            return {}
+            return dict(self.tensors)
         path = self.folder.path(self.state_file)
         try:
             return safetensors.numpy.load_file(path)

@@ -92,6 +92,7 @@ class EmbodimentConfig(RobotConfig):
     libero_gripper: bool = setting(False, "Return the last action as LIBERO takes it: -1 if it is above 0.5, else 1.")
 
     camera_aliases: ClassVar[Mapping[str, str]] = {"wrist_image": "image2"}  # as in LeRobot's LIBERO datasets
+    relative_setting: ClassVar[str] = "model.embodiment.relative"
 
     def known_as(self) -> str | None:
         return self.tag
@@ -199,7 +200,7 @@ class EmbodimentConfig(RobotConfig):
         if paired := [name for name, (start, end) in used.items() if widths.get(name) == end - start]:
             return self.updated({"relative": paired})
         # Without such groups, each run of joints between the grippers becomes one.
-        dims, groups, start = relative_dims(robot, "model.embodiment.relative"), {}, 0
+        dims, groups, start = relative_dims(robot, self.relative_setting), {}, 0
         for is_joint, run in itertools.groupby(range(robot.action_dim), dims.__contains__):
             end = start + len(list(run))
             groups[f"{'joints' if is_joint else 'gripper'}_{start}"], start = (start, end), end

@@ -11,6 +11,7 @@ from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE
 from paddle_embodied.core.encoders import EncodedDataConfig, Encoder
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import Batch, Family
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
@@ -27,6 +28,7 @@ from paddle_embodied.models.cosmos3.processing import (
     caption,
     prompt,
     tier_of,
+    wordings,
 )
 from paddle_embodied.nn.flow import shifted
 from paddle_embodied.robots.embodiment import Embodiment
@@ -119,6 +121,12 @@ class Cosmos3(Family[Cosmos3Config]):
         method = "bilinear_rounded" if self.config.pixel_rounding == "down" else "bilinear_antialias"
         return *Framing.of(robot, self.config).view, method
 
+    def prompt_limit(self, sample: Sample) -> Limit:
+        captions = (
+            self._caption(task, len(sample.targets), sample.embodiment) for task in wordings(sample.instruction)
+        )
+        return Limit(max(map(len, captions)), self.config.max_text_tokens, "model.max_text_tokens")
+
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         return [
             Normalize.fit(statistics[robot.embodiment], self.config.scaling),
@@ -143,9 +151,12 @@ class Cosmos3(Family[Cosmos3Config]):
             latents, actions, state is not None, robot.action_dim, self.slot(robot.embodiment), robot.known_fps()
         )
 
-    def _tokens(self, task: str, actions: int, embodiment: str) -> np.ndarray:
+    def _caption(self, task: str, actions: int, embodiment: str) -> list[int]:
         text = prompt(caption(task, actions, self.robots[embodiment], self.configs[embodiment]))
-        tokens = self.tokenizer.encode(text, special_tokens=False)
+        return self.tokenizer.encode(text, special_tokens=False)
+
+    def _tokens(self, task: str, actions: int, embodiment: str) -> np.ndarray:
+        tokens = self._caption(task, actions, embodiment)
         require(
             len(tokens) <= self.config.max_text_tokens,
             f"The caption for '{task[:60]}' has {len(tokens)} tokens. Raise model.max_text_tokens "

@@ -136,13 +136,18 @@ class Compose(Transform):
         return sample.replace(images={}).with_extras(latents=Pending("vae", canvas))
 
 
+def wordings(instruction: str) -> list[str]:
+    """A task may hold several, as in DROID."""
+    task, label = advantage.split(instruction)
+    return [text.strip() + label for text in task.split(" | ") if text.strip()] or [label]
+
+
 class ChooseWording(Transform):
-    """A task may hold several wordings, as in DROID. Augmentation picks one; otherwise the first is used."""
+    """Augmentation picks one. Otherwise the first is used."""
 
     def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
-        task, label = advantage.split(sample.instruction)
-        wordings = [text.strip() for text in task.split(" | ") if text.strip()] or [""]
-        return sample.replace(instruction=wordings[0 if rng is None else rng.integers(len(wordings))] + label)
+        choices = wordings(sample.instruction)
+        return sample.replace(instruction=choices[0 if rng is None else rng.integers(len(choices))])
 
 
 END_OF_TURN = "<|im_end|>"

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from paddle_embodied.backbones.frozen import ClipImage, Umt5Text, WanVideo
-from paddle_embodied.backbones.umt5_inputs import prompt_tokens
+from paddle_embodied.backbones.umt5_inputs import prompt_tokens, text_limit
 from paddle_embodied.backbones.wan_tokens import PATCH
 from paddle_embodied.core.encoders import Encoder, Pending
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import PADDED_WIDTHS
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
@@ -94,6 +95,10 @@ class DreamZero(WanFamily[DreamZeroConfig]):
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str] | None:
         return None if self.config.crop_first else (*self.config.view_size, "bilinear_antialias")
+
+    def prompt_limit(self, sample: Sample) -> Limit:
+        prompt = self.mosaic(self.robots[sample.embodiment]).prompt(sample.instruction)
+        return text_limit(self.tokenizer, prompt, self.config.max_text_tokens, "model.max_text_tokens")
 
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         config = self.config

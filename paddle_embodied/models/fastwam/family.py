@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from paddle_embodied.backbones.umt5_inputs import text_limit
 from paddle_embodied.core.errors import brief, require
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
@@ -65,6 +67,11 @@ class FastWam(WanFamily[FastWamConfig]):
         height, width = config.view_size
         shrink = 2 if config.mosaic == "robotwin" and camera != next(iter(robot.cameras)) else 1
         return height // shrink, width // shrink, "bilinear_antialias"
+
+    def prompt_limit(self, sample: Sample) -> Limit:
+        config = self.configs[sample.embodiment]
+        prompt = config.prompt(sample.instruction)
+        return text_limit(self.tokenizer, prompt, config.text_tokens, "model.text_tokens", config.clean_prompt)
 
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         config = self.configs[robot.embodiment]

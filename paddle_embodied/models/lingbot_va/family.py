@@ -5,8 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paddle_embodied.backbones.umt5_inputs import text_limit
 from paddle_embodied.backbones.wan_tokens import PATCH
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.weights import WeightMap
@@ -68,6 +70,9 @@ class LingBotVA(WanFamily[LingBotVAConfig]):
         height, width = own.image_size or self.config.image_size
         is_wrist = own.camera_layout == "wrists_above" and camera != next(iter(robot.cameras))
         return (height // 2, width // 2, "bilinear") if is_wrist else (height, width, "bilinear")
+
+    def prompt_limit(self, sample: Sample) -> Limit:
+        return text_limit(self.tokenizer, sample.instruction, self.config.max_text_tokens, "model.max_text_tokens")
 
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         config, summary = self.configs[robot.embodiment], statistics[robot.embodiment]["action"]

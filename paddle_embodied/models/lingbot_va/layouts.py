@@ -23,6 +23,7 @@ from paddle_embodied.layouts.wan import (
     SUBFOLDERS,
     UMT5_TOKENIZER,
     encoder_settings,
+    frozen_parts,
     hub_repository,
     location_in,
     tokenizer_location,
@@ -119,7 +120,7 @@ class LingBotVALayout(LeRobotLayout):
         saved.modes = {"ACTION": "QUANTILES"}
         saved.read_scaling(only_actions_as="q99")
         saved.robot = _completed(model, saved.robot, saved.request)
-        frozen = str(config.take("wan_pretrained_path", _BASE))
+        frozen = frozen_parts(saved, config.take_as("wan_pretrained_path", str, _BASE), _BASE)
         saved.tokenizer = tokenizer_location(folder, location_in(frozen, "tokenizer"))
         config.finish()  # before anything is asked of the hub
         for name, subfolder in SUBFOLDERS.items():

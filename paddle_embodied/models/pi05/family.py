@@ -10,6 +10,7 @@ import numpy as np
 from paddle_embodied.core import advantage
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import TrainingBatch
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform, Window
 from paddle_embodied.core.text import CANNOT_WRITE
@@ -105,6 +106,16 @@ class PiFamily(TextFamily[Config]):
             self.prompting(self.tokenizer, self.config),
         ]
 
+    def prompt_limit(self, sample: Sample) -> Limit:
+        tokens = self.prompting(self.tokenizer, self.config).tokens_of(sample)
+        return Limit(len(tokens), self.config.max_text_tokens, "model.max_text_tokens")
+
+    def chunk_limit(self, sample: Sample) -> Limit | None:
+        if not self.config.fast.tokenizer:
+            return None
+        tokens = sum(map(len, self._opening_and_codes(sample)))
+        return Limit(tokens, self.config.fast.max_tokens, "model.fast.max_tokens", cuts=True)
+
     def _noise(self, rngs: Sequence[np.random.Generator]) -> np.ndarray:
         shape = (self.config.action_horizon, self.width("action"))
         return np.array([rng.standard_normal(shape, np.float32) for rng in rngs], np.float32).reshape(-1, *shape)
@@ -131,12 +142,15 @@ class PiFamily(TextFamily[Config]):
             return self.as_text(turns, sample.images)
         return self.with_action_tokens(sample) if self.config.fast.tokenizer and acts(sample) else sample
 
-    def with_action_tokens(self, sample: Sample) -> Sample:
-        """LeRobot ends them with `|` and EOS. Nothing sees or scores those two, so they are left out."""
+    def _opening_and_codes(self, sample: Sample) -> tuple[list[int], list[int]]:
         assert sample.action_valid is not None
         steps = np.minimum(np.arange(len(sample.targets)), max(0, sample.action_valid.sum() - 1))
         codes = self.fast_tokenizer.encode(sample.targets[steps, : self.robots[sample.embodiment].action_dim])
-        opening, last_id = self.tokenizer.encode("Action: "), self.config.fast_ids[-1]
+        return self.tokenizer.encode("Action: "), codes
+
+    def with_action_tokens(self, sample: Sample) -> Sample:
+        """LeRobot ends them with `|` and EOS. Nothing sees or scores those two, so they are left out."""
+        (opening, codes), last_id = self._opening_and_codes(sample), self.config.fast_ids[-1]
         ids = [last_id - code for code in codes[: self.config.fast.max_tokens - len(opening)]]
         return sample.with_extras(action_tokens=[*opening, *ids], action_codes=len(ids))
 

@@ -64,9 +64,12 @@ class Prompting(Transform, Generic[Config]):
     @abc.abstractmethod
     def tokens(self, instruction: str, sample: Sample) -> list[int]: ...
 
-    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+    def tokens_of(self, sample: Sample) -> list[int]:
         task, label = advantage.split(sample.instruction)
-        tokens = self.tokens((sample.extras.get("subtask") or task) + label, sample)
+        return self.tokens((sample.extras.get("subtask") or task) + label, sample)
+
+    def apply(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
+        tokens = self.tokens_of(sample)
         require(
             len(tokens) <= self.config.max_text_tokens,
             f"The prompt for '{sample.instruction[:60]}' has {len(tokens)} tokens. Raise model.max_text_tokens "

@@ -1,11 +1,13 @@
 """SmolVLA as the trainer and the server see it."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from paddle_embodied.core.family import PADDED_WIDTHS, TrainingBatch
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
 from paddle_embodied.core.weights import WeightMap
@@ -61,6 +63,10 @@ class SmolVla(TextFamily[SmolVlaConfig]):
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
         return *fit_inside(robot.cameras[camera], self.image_side, self.image_side), "bilinear"
+
+    def prompt_limit(self, sample: Sample) -> Limit:
+        tokens = Tokenize(self.tokenizer, sys.maxsize).apply(sample, None).extras["tokens"]
+        return Limit(len(tokens), self.config.max_text_tokens, "model.max_text_tokens")
 
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         return [

@@ -2,21 +2,26 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from paddle_embodied.backbones.sizes import LANGUAGE_256M, LANGUAGE_500M, TOWER
+from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import write_json
-from paddle_embodied.core.hub import open_folder
+from paddle_embodied.core.hub import is_hub_name, open_folder
 from paddle_embodied.core.text import Tokenizer
-from paddle_embodied.layouts.keys import COUNT, SQUARE, Conversion, Fields, Fixed, Key, section, write_keys
+from paddle_embodied.layouts.keys import COUNT, SQUARE, Conversion, Fields, Fixed, Key, says, section, write_keys
 from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
 from paddle_embodied.layouts.lerobot.reading import SavedPolicy
 from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE
 from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
+from paddle_embodied.layouts.paths import original_of
 from paddle_embodied.layouts.transformers import LLAMA, SIGLIP, read_smolvlm
 from paddle_embodied.models.smolvla.config import LAYERS, ROPE_BASE, SmolVlaConfig
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_BACKBONE = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 _PUBLISHED = {DEFAULT_BACKBONE: LANGUAGE_500M, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": LANGUAGE_256M}
@@ -35,7 +40,7 @@ class SmolVlaLayout(LeRobotLayout):
     before = (RENAME, TO_BATCH, _NEW_LINE, TOKENIZE, TO_DEVICE, RELATIVE, NORMALIZE)
     table = (
         Key("chunk_size", "action_horizon", 50, COUNT),
-        Key("n_action_steps", "replan_steps", None),
+        Key("n_action_steps", "replan_steps", 50),
         Key("num_steps", "inference_steps", 10),
         Key("max_state_dim", "max_state_dim", 32),
         Key("max_action_dim", "max_action_dim", 32),
@@ -55,15 +60,15 @@ class SmolVlaLayout(LeRobotLayout):
     )
 
     def complete(self, saved: SavedPolicy) -> None:
-        backbone = saved.config.take_as("vlm_model_name", str, DEFAULT_BACKBONE)
-        if saved.folder.has(f"{_OWN_BACKBONE}/config.json"):  # its stored path is wrong once the folder has moved
-            backbone = saved.folder.location(_OWN_BACKBONE)
+        backbone = _find_backbone(saved)
         saved.model |= read_backbone(backbone, saved.model["language"]["layers"])
         saved.config.expect("num_expert_layers", -1, 0, saved.model["language"]["layers"])
         if "cross" not in saved.config.take_as("attention_mode", str, "cross_attn"):
             saved.model["self_attention_every"] = 1
         saved.required(_NEW_LINE)
-        saved.read_masked_prompt(backbone)
+        if (name := says(saved.folder, "vlm_model_name")) and TOKENIZE in saved.steps:
+            saved.steps[TOKENIZE].config.forget("tokenizer_name", name)  # the backbone's, which has been found
+        saved.read_masked_prompt(backbone, _PUBLISHED)
         saved.read_scaling()
         saved.read_relative_actions()
         saved.read_chunking()
@@ -75,16 +80,34 @@ class SmolVlaLayout(LeRobotLayout):
         backbone = published_name(new.config)
         if backbone is None:
             backbone = str(new.export.destination / _OWN_BACKBONE)
-            logging.getLogger(__name__).warning(
-                f"This backbone has no published size, so LeRobot reads it from {backbone}. If you move the export, "
-                "change `vlm_model_name` in its config.json."
-            )
         # With `load_vlm_weights`, LeRobot would download them, and then keep ours in bfloat16.
         new.keys |= {"vlm_model_name": backbone, "load_vlm_weights": False}
         new.write_prompt(new.config.max_text_tokens, "longest")
         new.write_scaling(new.config.scaling)
         new.write_relative_actions(has_keys=False)
         new.write_chunking()
+
+
+def _find_backbone(saved: SavedPolicy) -> str:
+    name = saved.config.take_as("vlm_model_name", str, DEFAULT_BACKBONE)
+    if saved.folder.has(f"{_OWN_BACKBONE}/config.json"):
+        return saved.folder.location(_OWN_BACKBONE)
+    location = saved.find(name, "config.json", _PUBLISHED)
+    if original := original_of(location, _PUBLISHED):
+        return location if os.path.exists(location) else original
+    if os.path.exists(location) or is_hub_name(location):
+        return location
+    table = next((shape for tensor, shape in saved.weights.shapes.items() if "embed_tokens" in tensor), None)
+    alike = [known for known, size in _PUBLISHED.items() if table == (SmolVlaConfig.vocab_size, size.width)]
+    require(
+        alike,
+        f"{saved.folder} is built on {name}, which is not on this machine. Copy that model's config.json and "
+        f"tokenizer.json into {saved.folder.location(_OWN_BACKBONE)}.",
+    )
+    logger.warning(
+        f"{saved.folder} names {name}, which is not on this machine. By its size, it is assumed to be {alike[0]}."
+    )
+    return alike[0]
 
 
 def backbone_settings(sizes: Mapping[str, Any], layers: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.family import PADDED_WIDTHS, Family, TrainingBatch
+from paddle_embodied.core.processors import Limit
 from paddle_embodied.core.ranges import Slots
 from paddle_embodied.core.registry import register_model
 from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
@@ -84,7 +85,8 @@ class Xvla(Family[XvlaConfig]):
             self._check_robot(robot)
         require(
             config.scaling == "identity" or not self.space.binary_columns,
-            f"model.action_mode={config.action_mode} needs grippers from 0 to 1, so model.scaling must be identity.",
+            f"model.action_mode={config.action_mode} needs grippers from 0 to 1, so model.scaling must be identity. "
+            f"{_USE_AUTO}",
         )
         encoded = config.vision.tokens + config.text_tokens
         total = config.action_horizon + encoded + (self.views - 1) * config.vision.tokens
@@ -141,6 +143,9 @@ class Xvla(Family[XvlaConfig]):
         if self.config.resize == "pad":
             return *fit_inside(robot.cameras[camera], side, side), "bilinear"
         return side, side, "bicubic_8bit" if self.config.resize == "stretch_8bit" else "bicubic_antialias"
+
+    def prompt_limit(self, sample: Sample) -> Limit:
+        return Limit(len(self.tokenizer.encode(sample.instruction)), self.config.text_tokens, "model.text_tokens")
 
     def transforms(self, robot: Robot, statistics: Statistics) -> Sequence[Transform]:
         return [

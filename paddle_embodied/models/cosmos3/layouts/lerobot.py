@@ -52,6 +52,7 @@ _TOWER = {
 
 class Cosmos3Layout(LeRobotLayout):
     policy_type = "cosmos3_nano"
+    usual_modes = dict.fromkeys(["ACTION"], "QUANTILES")
     before = (RENAME, TO_BATCH, TO_DEVICE, _IDLE, NORMALIZE, _CANVAS, _PROMPT, _TOKENIZE, TO_DEVICE)
     after = (UNNORMALIZE, TO_DEVICE)
     is_sharded = True
@@ -97,7 +98,7 @@ class Cosmos3Layout(LeRobotLayout):
             "action_offset": 0,
             "restart_action_layers": not config.take("load_action_modules", True),
             "vae": dataclasses.asdict(vae),
-            "vae_weights": folder.location("model.safetensors" if folder.has("model.safetensors") else ""),
+            "vae_weights": saved.base.location("model.safetensors" if saved.base.has("model.safetensors") else ""),
         }
         require(
             len(saved.robot.cameras) >= len(saved.cameras),

@@ -25,6 +25,7 @@ from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
 from paddle_embodied.layouts.wan import (
     UMT5_TOKENIZER,
     encoder_settings,
+    frozen_parts,
     hub_repository,
     location_in,
     tokenizer_location,
@@ -131,11 +132,12 @@ class FastWamLayout(LeRobotLayout):
         if config.take("proprio_dim", saved.robot.state_dim) is None:
             saved.change_robot(state_dim=0)
             saved.summaries = {kind: own for kind, own in saved.summaries.items() if kind != "state"}
-        saved.tokenizer = tokenizer_location(folder, config.take("tokenizer_model_id", UMT5_TOKENIZER))
-        text = location_in(str(config.take("text_encoder_model_id", _WAN)), "text_encoder")
+        tokenizer = config.take_as("tokenizer_model_id", str, UMT5_TOKENIZER)
+        saved.tokenizer = tokenizer_location(folder, None) or saved.find(tokenizer, "tokenizer*", [UMT5_TOKENIZER])
+        text = frozen_parts(saved, config.take_as("text_encoder_model_id", str, _WAN), _WAN)
         config.finish()  # before anything is asked of the hub
-        model |= encoder_settings("vae", folder, saved.request, f"{_WAN}/vae")
-        model |= encoder_settings("text", folder, saved.request, text)
+        model |= encoder_settings("vae", saved.base, saved.request, f"{_WAN}/vae")
+        model |= encoder_settings("text", folder, saved.request, location_in(text, "text_encoder"))
 
     def write_extras(self, new: NewPolicy) -> None:
         config, robot = new.config, new.robot

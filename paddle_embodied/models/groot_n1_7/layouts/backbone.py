@@ -1,9 +1,8 @@
 """Both loaders build N1.7's backbone, tokenizer and image processor from a Qwen3-VL folder that the policy names."""
 
 import dataclasses
-import logging
 import math
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from paddle_embodied.core.errors import require
@@ -11,12 +10,11 @@ from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import Folder, open_folder
 from paddle_embodied.core.layouts import Export, cannot_express
 from paddle_embodied.core.text import FileTokenizer
+from paddle_embodied.layouts import paths
 from paddle_embodied.layouts.keys import NEEDED, Fields, read_keys, section, write_keys
 from paddle_embodied.layouts.transformers import LLAMA, QWEN3_VISION
 from paddle_embodied.models._groot.processing import minimum_in_effect
 from paddle_embodied.models.groot_n1_7.config import GrootN17Config
-
-logger = logging.getLogger(__name__)
 
 COSMOS = "nvidia/Cosmos-Reason2-2B"
 OWN_BACKBONE = "Qwen/Qwen3-VL-backbone"  # Isaac-GR00T picks the backbone's class by the start of this name
@@ -40,26 +38,12 @@ _VISION_KEYS = [key._replace(default=NEEDED) for key in QWEN3_VISION]
 
 
 def find(folder: Folder, name: str) -> str:
-    """Where a name in one of the folder's files leads.
-
-    A path may be from another machine. If the folder has a sub-folder that the path ends with, that one is taken.
-    """
-    parts = PurePosixPath(name).parts
-    for start in range(len(parts)):
-        ending = PurePosixPath(*parts[start:])
-        if not ending.is_absolute() and ".." not in ending.parts and folder.has(f"{ending}/config.json"):
-            return folder.location(str(ending))
-    return name
+    return paths.find(folder, name, "config.json", [COSMOS])
 
 
 def _names_cosmos(location: str) -> bool:
     """Whether it is the hub's name, or the path of a copy."""
-    return PurePosixPath(location).name == PurePosixPath(COSMOS).name
-
-
-def tokenizer_location(location: str) -> str:
-    """A copy of the published backbone may be on another machine. The hub has the same tokenizer."""
-    return COSMOS if _names_cosmos(location) and not Path(location).exists() else location
+    return bool(paths.original_of(location, [COSMOS]))
 
 
 def read_sizes(location: str) -> dict[str, Any]:
@@ -93,7 +77,7 @@ def read_min_pixels(location: str, edge: int, sizes: dict[str, Any]) -> int:
     """For `model.min_image_pixels`. With views of the published size it has no effect, and nothing is fetched."""
     if _names_cosmos(location) and edge >= PUBLISHED.image_edge:
         return 0
-    folder, _ = open_folder(tokenizer_location(location), "image processor of the policy")
+    folder, _ = open_folder(location, "image processor of the policy")
     options = Fields.of(folder, "preprocessor_config.json")
     for key in ("image_mean", "image_std"):
         options.expect(key, [0.5, 0.5, 0.5])
@@ -128,12 +112,7 @@ def write_backbone(export: Export, folder: Path, layout: str) -> str:
     _write_image_processor(own, config)
     # Isaac-GR00T wants a file of weights here, and then replaces all of them with the policy's.
     export.save_tensors(own / "model.safetensors", {_NORM: export.tensors[f"backbone.model.{_NORM}"]})
-    location = str(export.destination / OWN_BACKBONE)
-    logger.warning(
-        f"The backbone is not {COSMOS}, so its sizes and tokenizer are written to {location}. The export's JSON files "
-        "name that path. If you move the export, change it there."
-    )
-    return location
+    return str(export.destination / OWN_BACKBONE)
 
 
 def _is_cosmos(config: GrootN17Config) -> bool:

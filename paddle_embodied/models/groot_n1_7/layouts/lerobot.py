@@ -13,6 +13,7 @@ from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.files import write_json
 from paddle_embodied.core.hub import Folder, open_folder
 from paddle_embodied.core.layouts import Export, Origin, Request
+from paddle_embodied.layouts import paths
 from paddle_embodied.layouts.keys import Always, Fields, Fixed, Key, read_keys, says, write_keys
 from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
 from paddle_embodied.layouts.lerobot.normalizer import ACTION, STATE, normalization_mapping
@@ -90,9 +91,9 @@ class GrootLeRobotLayout(LeRobotLayout):
         return [feature for feature in matched if feature] or sorted(saved.cameras)
 
     def complete(self, saved: SavedPolicy) -> None:
-        config, folder, model = saved.config, saved.folder, saved.model
+        config, model = saved.config, saved.model
         config.ignore("tokenizer_assets_repo")
-        model |= _read_base(folder, config.take("base_model_path", None) or BASE) | read_ramp(config)
+        model |= _read_base(saved, config.take("base_model_path", None) or BASE) | read_ramp(config)
         model["inference_steps"] = config.take("num_inference_timesteps", None) or model["inference_steps"]
         tag = config.take("embodiment_tag", NEW_TAG)
         # A run learns the data's own gripper values, and so returns those.
@@ -105,8 +106,7 @@ class GrootLeRobotLayout(LeRobotLayout):
             saved.tokenizer = backbone.COSMOS
             saved.missing["robot.statistics"] = "not enough here: the folder needs its policy_preprocessor.json"
             return
-        location = backbone.find(folder, saved.required(ENCODE).take("model_name", backbone.COSMOS))
-        saved.tokenizer = backbone.tokenizer_location(location)
+        location = saved.tokenizer = _find_backbone(saved, saved.required(ENCODE))
         model |= _read_views(saved.required(ENCODE)) | read_keys(saved.required(PACK), _PACK_KEYS)
         model["min_image_pixels"] = backbone.read_min_pixels(location, model["image_edge"], model)
         model["scaling"], tagged = _read_robot(saved, saved.steps[PACK])
@@ -173,19 +173,23 @@ class GrootLeRobotLayout(LeRobotLayout):
         del new.tensors["_groot_model.backbone.model.model.language_model.embed_tokens.weight"]  # it is `lm_head` there
 
 
-def _read_base(folder: Folder, name: str) -> dict[str, Any]:
+def _find_backbone(saved: SavedPolicy, config: Fields) -> str:
+    return saved.find(config.take_as("model_name", str, backbone.COSMOS), "config.json", [backbone.COSMOS])
+
+
+def _read_base(saved: SavedPolicy, name: str) -> dict[str, Any]:
     """LeRobot builds the network from the base model's `config.json`, and its own config has no sizes."""
     try:
-        base, _ = open_folder(backbone.find(folder, name), "base model")
+        base, _ = open_folder(saved.find(name, "config.json", [BASE]), "base model")
         config = Fields.of(base, "config.json")
     except UserError as error:
         logger.warning(f"The sizes of {BASE} are assumed, because the policy's base model cannot be read. {error}")
         sizes = dataclasses.asdict(backbone.PUBLISHED)
         return {key: sizes[key] for key in ("vision", "action_horizon", "inference_steps")}
     model = read_network(config, GrootN17Layout.sizes, GrootN17Layout.head_layers)
-    # In one of our exports, the backbone's folder is beside the base model's.
-    location = backbone.find(base, backbone.find(folder, config.take("model_name", backbone.COSMOS)))
-    sizes = backbone.read_sizes(location)
+    own = paths.within(base, str(says(base, "model_name")), "config.json")
+    sizes = backbone.read_sizes(own or _find_backbone(saved, config))
+    config.ignore("model_name")
     finish_config(config)
     return merge(model, sizes)
 
@@ -310,11 +314,7 @@ def _write_base(export: Export, folder: Path, location: str) -> str:
     write_json(folder / _OWN_BASE / "config.json", values)
     # LeRobot wants a file of weights here, and then replaces all of them with the policy's.
     export.save_tensors(folder / _OWN_BASE / "model.safetensors", {_SMALL_TENSOR: export.tensors[_SMALL_TENSOR]})
-    path = export.destination / _OWN_BASE
-    logger.warning(
-        f"The sizes are not those of {BASE}, so `base_model_path` is {path}. Change it if you move the export."
-    )
-    return str(path)
+    return str(export.destination / _OWN_BASE)
 
 
 def _view_options(config: GrootN17Config, location: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class GrootN17Layout(NvidiaLayout):
         location = backbone.find(folder, config.take("model_name", backbone.COSMOS))
         sizes = backbone.read_sizes(location)
         least = backbone.read_min_pixels(location, model.get("image_edge", GrootN17Config.image_edge), sizes)
-        return sizes | {"min_image_pixels": least}, backbone.tokenizer_location(location)
+        return sizes | {"min_image_pixels": least}, location
 
     def write_backbone(self, export: Export, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         config: GrootN17Config = export.model.config

@@ -9,12 +9,11 @@ from paddle_embodied.core.layouts import Origin, Request
 from paddle_embodied.layouts.keys import COUNT, Fixed, Key, read_keys
 from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
 from paddle_embodied.layouts.lerobot.reading import SavedPolicy
+from paddle_embodied.layouts.lerobot.releases import releases_of
 from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE, Step
 from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
 from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config, PiConfig
 from paddle_embodied.models.pi05.layouts.common import (
-    WEIGHTS,
-    Shapes,
     check_expressible,
     prompt_faults,
     read_sizes,
@@ -30,7 +29,7 @@ _OTHER_ORIGIN = "LeRobot then learns relative actions from the oldest state, and
 _PROMPT_KEYS = (Key("include_state_in_prompt", "state_in_prompt", True), Fixed("task_key", "task"), "max_state_dim")
 SHARED_KEYS = (
     Key("chunk_size", "action_horizon", 50, COUNT),
-    Key("n_action_steps", "replan_steps", None),
+    Key("n_action_steps", "replan_steps", 50),
     Key("num_inference_steps", "inference_steps", 10),
     Fixed("min_period", 4e-3),
     Fixed("max_period", 4.0),
@@ -55,7 +54,7 @@ class PiLayout(LeRobotLayout):
         return super().read(folder, with_own_file(request, folder))
 
     def complete(self, saved: SavedPolicy) -> None:
-        config, shapes = saved.config, saved.folder.tensor_shapes(WEIGHTS)
+        config, shapes = saved.config, saved.weights.shapes
         sizes, saved.missing = read_sizes(saved.folder, shapes, saved.request, self.config_class.title)
         config.expect("image_resolution", [sizes["vision"]["image_size"]] * 2)
         config.expect("max_action_dim", sizes["max_action_dim"])
@@ -66,12 +65,13 @@ class PiLayout(LeRobotLayout):
         saved.read_relative_actions()
         saved.read_chunking(has_modes=True)
         saved.drop_unseen_cameras()
-        if _is_from_before_0_5(shapes):
+        if _is_from_before_0_5(saved):
             saved.model |= as_then
             todays = " ".join(f"model.{key}={getattr(self.config_class, key):g}" for key in as_then)
             logging.getLogger(__name__).info(
-                f"{saved.folder} was trained by LeRobot 0.4.4 or earlier, and is given its inputs as it was then. To "
-                f"give them as LeRobot now does, which `export --layout lerobot` needs, set {todays}."
+                f"{saved.folder} is assumed to have been trained by LeRobot 0.4.4 or earlier, and is given its inputs "
+                "as it was then. To give them as LeRobot now does, which `export --layout lerobot` needs, set "
+                f"{todays}."
             )
 
     def write_extras(self, new: NewPolicy) -> None:
@@ -96,6 +96,7 @@ class PiLayout(LeRobotLayout):
 class Pi05Layout(PiLayout):
     policy_type = "pi05"
     config_class = Pi05Config
+    usual_modes = dict.fromkeys(("STATE", "ACTION"), "QUANTILES")
     before = (RENAME, TO_BATCH, RELATIVE, NORMALIZE, _PROMPT, TOKENIZE, TO_DEVICE)
     table = (
         *SHARED_KEYS,
@@ -133,10 +134,13 @@ class Pi05Layout(PiLayout):
         new.steps[_PROMPT] = Step({} if new.config.state_in_prompt else {"include_state_in_prompt": False})
 
 
-def _is_from_before_0_5(shapes: Shapes) -> bool:
+def _is_from_before_0_5(saved: SavedPolicy) -> bool:
     """No file states LeRobot's version. Only those releases tied the embedding, and so saved it as `lm_head` alone.
 
     Without the `model.` prefix, the weights were converted from openpi, and LeRobot did not train them.
     """
+    if saved.is_adapter:  # its base's tensors say nothing of it
+        return releases_of(saved.folder, {"use_relative_actions": (0, 5, 1)}).may_be_before((0, 5, 0))
+    shapes = saved.weights.shapes
     has_head = "model.paligemma_with_expert.paligemma.lm_head.weight" in shapes
     return has_head and not any(name.endswith("language_model.embed_tokens.weight") for name in shapes)

@@ -13,6 +13,7 @@ from paddle_embodied.models.xvla.layouts.sizes import read_sizes, written_sizes
 from paddle_embodied.models.xvla.processing import BART_PADDING
 
 _TO_FLOAT, _STANDARDISE, _DOMAIN = "xvla_image_to_float", "xvla_imagenet_normalize", "xvla_add_domain_id"
+_BART = "facebook/bart-large"
 _SECOND_NAME_OF_EMBEDDING = "model.vlm.language_model.shared.weight"
 _DOMAIN_KEYS = (
     Key("domain_id", "slot", 0, checked(lambda n: isinstance(n, int) and n >= 0, "a whole number from 0")),
@@ -32,6 +33,7 @@ class XvlaLayout(LeRobotLayout):
     before = (RENAME, TO_BATCH, TOKENIZE, _TO_FLOAT, _STANDARDISE, _DOMAIN, TO_DEVICE, NORMALIZE)
     after = (UNNORMALIZE, TO_DEVICE)
     anywhere = (_DOMAIN,)
+    usual_modes = dict.fromkeys(("VISUAL", "STATE", "ACTION"), "IDENTITY")
     table = (
         Key("action_mode", "action_mode", "ee6d", Conversion(str.lower, demand="text")),
         Key("chunk_size", "action_horizon", 32),
@@ -67,7 +69,10 @@ class XvlaLayout(LeRobotLayout):
             saved.required(_STANDARDISE)
         saved.read_scaling()
         has_statistics = any(saved.steps[name].state_file for name in {NORMALIZE, UNNORMALIZE} & set(saved.steps))
-        if (mode == "ee6d" and not has_statistics) or (is_libero and model["scaling"] == "identity"):
+        # A fine-tune takes its statistics from the data. Only the two-arm modes have grippers that cannot be scaled.
+        is_scaled_later = saved.request.run and saved.request.model.get("action_mode", mode) == "auto"
+        is_unscaled = mode == "ee6d" and not has_statistics and not (is_scaled_later and model["scaling"] != "identity")
+        if is_unscaled or (is_libero and model["scaling"] == "identity"):
             # LeRobot then scales nothing. Its config's state is the simulator's, and the policy is given two poses.
             if saved.request.robot.state_dim is None:
                 saved.change_robot(state_dim=TWO_ARMS[mode].width)
@@ -127,4 +132,4 @@ def _read_prompt(saved: SavedPolicy) -> None:
         config.ignore("tokenizer_padding_side", "pad_language_to")
         saved.model |= read_keys(step, _PROMPT_KEYS)
     read_keys(config, (Fixed("tokenizer_padding_side", "right"), Fixed("pad_language_to", "max_length")))
-    saved.read_tokenizer(step, config.take("tokenizer_name", "facebook/bart-large"))
+    saved.read_tokenizer(step, config.take("tokenizer_name", _BART), [_BART])
