@@ -66,6 +66,7 @@ def test_the_readmes_other_commands_run_at_a_tiny_size(tmp_path):
     watchdog.start()
     try:
         assert any(lines.append(line) or "ws://" in line for line in process.stdout), "".join(lines)
+        assert re.search(r"The checkpoint is .*/step_2\.", "".join(lines))
         with PolicyClient(re.search(r"ws://[\d.:]+", lines[-1])[0]) as policy:
             assert policy.metadata["robots"]["sawyer"]["action_dim"] == 4
     finally:

@@ -12,7 +12,7 @@ from paddle_embodied.core.episode_records import EpisodeRecord, validation_order
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.processors import EpisodeProcessor
 from paddle_embodied.data.dataset import Dataset
-from paddle_embodied.data.records import fingerprints, require_same_episodes, unseen_episodes
+from paddle_embodied.data.records import added_episodes, fingerprints, require_same_episodes, unseen_episodes
 from paddle_embodied.data.scan import DatasetScan
 from paddle_embodied.data.windows import Part
 
@@ -40,19 +40,25 @@ def split_parts(
     require_same_episodes(resumed, contents)
     pool, records = _Pool(parts, contents, family), [*earlier, *resumed]
     held = [_named_episodes(part.scan.dataset, records) for part in parts]
-    for part, named in zip(parts, held, strict=True):
-        for episode in named:
+    reserved = [_reserved_episodes(part.scan.dataset, resumed) for part in parts]
+    for part, named, apart in zip(parts, held, reserved, strict=True):
+        for episode in (*named, *apart):
             pool.withhold(part.scan, episode)
     for index, part in enumerate(parts):
         if count and not held[index]:
             held[index] = _choose(pool, part.scan, count, records, resumed)
     split = Split([], [], [])
-    for part, own in zip(parts, held, strict=True):
+    for part, own, apart in zip(parts, held, reserved, strict=True):
         scan, content = part.scan, contents[part.scan]
         trained = [episode for episode in part.episodes if not pool.is_withheld(scan, episode)]
         require(trained, f"Every episode of {scan.dataset.path} is held out, here or as a copy. Hold out fewer.")
-        if copies := sorted({*part.episodes} - {*trained, *own}):
+        if copies := sorted({*part.episodes} - {*trained, *own, *apart}):
             logger.info(f"{scan.dataset.name}: episodes {brief(copies)} repeat held-out ones, and are not trained on.")
+        if resumed and (added := added_episodes(scan, trained, resumed)):
+            logger.warning(
+                f"{scan.dataset.name}: episodes {brief(added)} are new to this run. They are used from here on, with "
+                "the statistics that it has, and the samples come in another order."
+            )
         split.train.append(part._replace(episodes=trained))
         split.held_out.extend([Part(scan, own)] if own else [])
         listed = [tuple(content[episode] for episode in episodes) for episodes in (trained, own)]
@@ -72,6 +78,18 @@ def _named_episodes(dataset: Dataset, records: Sequence[EpisodeRecord]) -> list[
         "Name others.",
     )
     return named
+
+
+def _reserved_episodes(dataset: Dataset, resumed: Sequence[EpisodeRecord]) -> list[int]:
+    """Those of the files' own validation and test splits, unless they are asked for or the run has trained on them."""
+    apart = [id for id in dataset.reader.reserved if id in dataset.lengths and dataset.config.episodes is None]
+    apart = list(unseen_episodes(dataset, apart, resumed))
+    if apart:
+        logger.info(
+            f"{dataset.name}: its validation and test splits, episodes {brief(apart)}, are not trained on unless "
+            "data.episodes lists them."
+        )
+    return apart
 
 
 def _choose(

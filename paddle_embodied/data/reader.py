@@ -24,6 +24,7 @@ class Reader(abc.ABC):
     state_keys: tuple[str, ...] = ("observation.state",)
     fps: float | None = None
     robot_type: str | None = None
+    reserved: Sequence[int] = ()  # the episodes that the files set apart for validation or tests
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,7 +1,6 @@
 """Recognises episodes by their content, so that a run knows what it and its ancestors were trained on."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -13,8 +12,6 @@ from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.hub import HubName, is_hub_name
 from paddle_embodied.data.dataset import Dataset, Episode
 from paddle_embodied.data.scan import DatasetScan
-
-logger = logging.getLogger(__name__)
 
 
 def _fingerprint(states: np.ndarray | None, actions: np.ndarray | None) -> str:
@@ -87,13 +84,3 @@ def require_same_episodes(records: Sequence[EpisodeRecord], scans: Mapping[Datas
             "states and actions. Restore the data and how it was read, or start a new run with "
             "--pretrained-checkpoint.",
         )
-    if records and all(record.validation is not None for record in records):
-        known = {
-            fingerprint for record in records for fingerprint in (*record.fingerprints, *(record.validation or ()))
-        }
-        for scan, own in scans.items():
-            if added := [id for id, fingerprint in own.items() if fingerprint not in known]:
-                logger.warning(
-                    f"{scan.dataset.name}: episodes {brief(added)} are new to this run. They are used from here on, "
-                    "with the statistics that it has, and the samples come in another order."
-                )

@@ -298,11 +298,3 @@ def test_a_datasets_text_cannot_steer_the_terminal(tmp_path, capsys):
     with console.messages():
         open_dataset(path)
     assert "names \\x1b[2Jghost" in capsys.readouterr().err
-
-
-def test_a_split_that_is_not_for_training_is_pointed_out(tmp_path):
-    recording = record("v2", [3, 3])
-    recording.edit_info.append(lambda info: info.update(splits={"train": "0:1", "test": "1:2"}))
-    assert (
-        "splits test (1:2) of info.json are trained on" in open_dataset(write(recording, tmp_path / "data")).warnings[0]
-    )

@@ -54,6 +54,44 @@ def test_a_named_episode_takes_its_copy_along(tmp_path, said):
     assert "episodes 3 repeat held-out ones" in said.text
 
 
+def with_splits(path, **splits):
+    file = path / "meta/info.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"splits": splits}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("splits", "entry", "wanted"),
+    [
+        ({"train": "0:4", "test": "4:6"}, {}, [0, 1, 2, 3]),
+        ({"train": "0:4", "test": "4:6"}, {"episodes": [3, 4]}, [3, 4]),
+        ({"train": "0:5", "val": "4:6"}, {}, [0, 1, 2, 3, 4]),
+        ({"train": "0:4", "kitchen": "4:5", "test": None}, {}, list(range(6))),
+        ({"test": "0:6"}, {}, list(range(6))),
+    ],
+)
+def test_the_files_own_test_split_is_not_trained_on(tmp_path, splits, entry, wanted):
+    (trained,), _ = split([{"path": with_splits(write_walks(tmp_path / "a", range(6)), **splits), **entry}], 0)
+    assert trained.episodes == wanted
+
+
+def test_validation_takes_the_files_own_split_first(tmp_path):
+    last = (FIRST_CHOICE + 1) % 6
+    path = with_splits(write_walks(tmp_path / "a", range(6)), train="0:0", val=f"{last}:{last + 1}")
+    (trained,), (held,) = split([{"path": path}])
+    assert (len(trained.episodes), held.episodes) == (5, [last])
+
+
+@pytest.mark.parametrize("was_split", [False, True])
+def test_a_resumed_run_keeps_its_episodes_whatever_the_splits_say(tmp_path, said, was_split):
+    path, splits = write_walks(tmp_path / "a", range(3)), {"train": "0:2", "test": "2:3"}
+    flags = {"dataset_path": with_splits(path, **splits) if was_split else path, "global_batch_size": 1}
+    train(load_config("pi05_tiny", output_dir=tmp_path / "run", train_iters=1, **flags))
+    with_splits(path, **splits)
+    train(load_config(output_dir=tmp_path / "run", resume=True, train_iters=2))
+    assert said.text.count(f"{24 if was_split else 36} samples") == 2 and "new to this run" not in said.text
+
+
 def only_there_moves_the_gripper(number, columns):
     columns["action"][:, 3] *= number == FIRST_CHOICE
 

@@ -87,7 +87,7 @@ def test_a_full_disk_names_the_metrics_file_and_the_run_resumes(tmp_path):
             train(load_config("pi05_tiny", trainer_type="fills_the_disk", **flags))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    train(load_config("pi05_tiny", resume=True, **flags))
+    train(load_config("pi05_tiny", resume=True, trainer_type="default", **flags))
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2, 3, 4]
 
 

@@ -88,7 +88,7 @@ class Metadata:
         self.chunk_size = int(checked_number(info.get("chunks_size") or 1000, "chunks_size", file, 1, _MOST_ID, True))
         self.total_episodes = int(checked_number(info.get("total_episodes") or 0, "total_episodes", file, 0, _MOST))
         splits = info["splits"] if isinstance(info.get("splits"), dict) else {}
-        self.other_splits = [f"{name} ({episodes})" for name, episodes in splits.items() if name != "train"]
+        self._splits = {name.lower(): str(span) for name, span in splits.items()}
         self.data_path = PathTemplate(info.get("data_path") or _DEFAULT_PATHS[version][0])
         self.video_path = PathTemplate(info.get("video_path") or _DEFAULT_PATHS[version][1])
         for template in (self.data_path, self.video_path):
@@ -147,6 +147,13 @@ class Metadata:
         prefix, template = ("data", self.data_path) if camera is None else (f"videos/{camera}", self.video_path)
         chunk = episode // self.chunk_size if template.is_per_episode else 0
         return row.get(f"{prefix}/chunk_index", chunk), row.get(f"{prefix}/file_index", 0)
+
+    def is_reserved(self, episode: int) -> bool:
+        """Whether info.json has a training split, and puts the episode in one for validation or tests instead."""
+        spans = {name: re.fullmatch(r"(\d{1,18}):(\d{1,18})", span) for name, span in self._splits.items()}
+        names = [name for name, span in spans.items() if span and int(span[1]) <= episode < int(span[2])]
+        is_apart = any(name.startswith(("val", "test", "eval")) for name in names)
+        return is_apart and "train" in spans and "train" not in names
 
     def file(self, episode: int, camera: str | None = None) -> Path:
         chunk, file = self.file_numbers(episode, camera)

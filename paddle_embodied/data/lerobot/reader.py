@@ -46,6 +46,7 @@ class LeRobotReader(Reader):
             ) from None
         self.fps, self.robot_type = metadata.fps, metadata.robot_type
         self.lengths = self._episodes_with_data()
+        self.reserved = list(filter(metadata.is_reserved, self.lengths))
         self._videos = Videos(metadata)
         self._sizes: dict[str, tuple[int, int]] = {}  # of each camera's first video
         table = self._first_table(config or ReaderConfig())
@@ -77,11 +78,6 @@ class LeRobotReader(Reader):
         elif metadata.total_episodes > len(metadata.episodes):
             self.warnings.append(
                 f"info.json counts {metadata.total_episodes} episodes, and meta/ lists {len(metadata.episodes)}."
-            )
-        if metadata.other_splits:
-            self.warnings.append(
-                f"The splits {brief(metadata.other_splits)} of info.json are trained on like any other episode. "
-                "data.episodes or data.exclude_episodes leaves them out."
             )
         return lengths
 
