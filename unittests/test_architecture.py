@@ -31,6 +31,7 @@ MAY_IMPORT = {
 }
 MAY_IMPORT["api"] = set(MAY_IMPORT)
 MAY_IMPORT["cli"] = set(MAY_IMPORT)
+VARIANT_OF = {"pi0": "pi05"}
 WITHOUT_PADDLE = ("core", "robots", "layouts", "transforms", "data", "packing", "evaluation")
 
 
@@ -51,7 +52,8 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
             if first == "paddle_embodied" and rest[0] in MAY_IMPORT:
                 assert rest[0] in {"core", "robots", folder, *MAY_IMPORT[folder]}, path
                 if folder == rest[0] == "models":  # a folder that starts with _ is shared by the versions of a family
-                    assert rest[1] == path.relative_to(PACKAGE).parts[1] or rest[1].startswith("_"), path
+                    family = path.relative_to(PACKAGE).parts[1]
+                    assert rest[1] in (family, VARIANT_OF.get(family)) or rest[1].startswith("_"), path
 
 
 def test_families_and_datasets_load_without_paddle():

@@ -27,7 +27,7 @@ class Fitted(NamedTuple):
 
 
 def fit_fast(config: RunConfig, out: Path, vocab_size: int, scale: float, chunks: int) -> Fitted:
-    require(hasattr(config.model, "fast"), f"{config.model.model_type} learns no FAST tokens. Only pi05 does.")
+    require(hasattr(config.model, "fast"), f"{config.model.model_type} learns no FAST tokens. Only pi05 and pi0 do.")
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Choose another --out.")
     require(chunks >= 4, "--chunks must be at least 4.")
     check_outside_datasets(out.resolve(), "--out", config)

@@ -13,6 +13,7 @@ from pi05_folder import sized
 from unittests.named_values import named_rng, normal, pixels
 
 CAMERAS = ["observation.images.base", "observation.images.wrist", "observation.images.absent"]
+TINY = (32, 3, 48, 8, 1, 6), (16, 3, 24, 8, 1, 6), (20, 2, 28, 2), 512  # the sizes that `build` takes
 
 
 def build(config: PI05Config, language: tuple, expert: tuple, vision: tuple, vocab: int) -> torch.nn.Module:
@@ -24,14 +25,14 @@ def build(config: PI05Config, language: tuple, expert: tuple, vision: tuple, voc
         "expert_mlp": expert[2],
         "vocab_size": vocab,
     }
-    with sized(sizes):
-        return reference.PI05Policy(config)
+    with sized(sizes, config.type) as policy_class:
+        return policy_class(config)
 
 
 def tiny() -> torch.nn.Module:
     features = lerobot_features(CAMERAS, (48, 64), 8, 7)
     config = PI05Config(chunk_size=10, n_action_steps=10, image_resolution=(56, 56), **features)
-    return build(config, (32, 3, 48, 8, 1, 6), (16, 3, 24, 8, 1, 6), (20, 2, 28, 2), 512)
+    return build(config, *TINY)
 
 
 def published_shapes() -> dict[str, list[int]]:

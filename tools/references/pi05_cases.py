@@ -1,4 +1,4 @@
-"""What the scripts that write and load π0.5 folders share: the sizes, and the checks of what was loaded."""
+"""What the scripts that write and load π0.5 and π0 folders share: the sizes, and the checks of what was loaded."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from unittests.models.pi05_robots import largest_error
 
-FOLDERS = ROOT / "unittests" / "published" / "pi05"
+PUBLISHED = ROOT / "unittests" / "published"
 # The heads are the published ones, because no upstream folder states them.
 TINY = {
     "vision": {"layers": 2, "width": 32, "heads": 16, "mlp": 24},

@@ -1,4 +1,4 @@
-"""Trains tiny π0.5 policies, exports them, and has LeRobot's and openpi's own loaders act on the exports.
+"""Trains tiny π0.5 and π0 policies, exports them, and has LeRobot's and openpi's own loaders act on the exports.
 
     python tools/references/pi05_exports.py "$(bash tools/references/setup_env.sh)" [OPENPI_PYTHON]
 
@@ -29,6 +29,7 @@ AS_OPENPI = [
     "model.resize_method=bilinear_8bit",
     "model.float32_times=true",
 ]
+PI0_AS_OPENPI = [*AS_OPENPI, "model.max_state_dim=32", "model.prompt_format=openpi"]
 ALOHA = ["model.action_horizon=50", "model.adapt_to_pi=true", "model.relative_action_dims=[0,1,2,3,4,5,7,8,9,10,11,12]"]
 # Name -> layout, cameras, state and action widths, and settings. An openpi case has the name of its config there.
 CASES = {
@@ -36,9 +37,13 @@ CASES = {
     "relative_lora": ("lerobot", 3, 8, 7, ["model.relative_action_dims=[0,3,4]", "training.use_lora=true"]),
     "mean_std": ("lerobot", 1, 6, 6, ["model.scaling=mean_std", "model.max_action_dim=32", "model.inference_steps=3"]),
     "stateless": ("lerobot", 2, 8, 7, ["model.scaling=min_max", "model.state_in_prompt=false"]),
+    "pi0_relative_lora": ("lerobot", 3, 8, 7, ["model.relative_action_dims=[0,3,4]", "training.use_lora=true"]),
+    "pi0_quantiles": ("lerobot", 1, 6, 6, ["model.scaling=q99", "model.max_state_dim=32", "model.rtc.schedule=exp"]),
     "pi05_libero": ("openpi", 2, 8, 7, [*AS_OPENPI, "model.state_in_prompt=false", "model.prompt_format=openpi"]),
     "pi05_droid": ("openpi", 2, 8, 8, [*AS_OPENPI, "model.action_horizon=15", "model.scaling=mean_std"]),
     "pi05_aloha": ("openpi", 3, 14, 14, [*AS_OPENPI, *ALOHA]),
+    "pi0_droid": ("openpi", 2, 8, 8, [*PI0_AS_OPENPI, "model.scaling=q99"]),
+    "pi0_aloha": ("openpi", 3, 14, 14, [*PI0_AS_OPENPI, *ALOHA]),
 }
 
 
@@ -48,7 +53,8 @@ def export_case(folder: Path, tokenizer: Path) -> None:
     data, run = folder.with_suffix(".data"), folder.with_suffix(".run")
     states = robots.write_dataset(data, dict(list(CAMERAS.items())[:camera_count]), state_dim, action_dim)
     settings = [*settings, f"model.tokenizer={tokenizer}"]
-    train(load_config("pi05_tiny", *settings, dataset_path=data, output_dir=run, train_iters=10))
+    model = "pi0_tiny" if folder.name.startswith("pi0_") else "pi05_tiny"
+    train(load_config(model, *settings, dataset_path=data, output_dir=run, train_iters=10))
     api.export(run, folder, layout)
     policy = load_policy(run)
     family = policy.family

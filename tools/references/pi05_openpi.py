@@ -1,4 +1,4 @@
-"""Has openpi's own code write tiny π0.5 folders, load them with `create_trained_policy`, and act on raw observations.
+"""Has openpi's own code write tiny π0.5 and π0 folders, load them with `create_trained_policy`, and act on raw inputs.
 
 It runs in the environment of setup_openpi_env.sh. The size constants are patched, the loader's cast to bfloat16 is
 turned off, and the dataset module of a LeRobot that PyPI lacks, which serving imports and never uses, is left empty.
@@ -45,7 +45,7 @@ def droid_message(frames: list[np.ndarray], state: np.ndarray) -> dict:
 
 
 def aloha_message(frames: list[np.ndarray], state: np.ndarray) -> dict:
-    cameras = zip(ROBOTS["pi05_aloha"].cameras, frames, strict=True)
+    cameras = zip(ROBOTS["aloha"].cameras, frames, strict=False)
     return {"images": {name: frame.transpose(2, 0, 1) for name, frame in cameras}, "state": state}
 
 
@@ -60,9 +60,9 @@ class Robot:
 
 
 ROBOTS = {
-    "pi05_libero": Robot("physical-intelligence/libero", ("image", "wrist_image"), 8, 7, libero_message),
-    "pi05_droid": Robot("droid", ("exterior_image_1_left", "wrist_image_left"), 8, 8, droid_message, 32),
-    "pi05_aloha": Robot("trossen", ("cam_high", "cam_left_wrist", "cam_right_wrist"), 14, 14, aloha_message, 32),
+    "libero": Robot("physical-intelligence/libero", ("image", "wrist_image"), 8, 7, libero_message),
+    "droid": Robot("droid", ("exterior_image_1_left", "wrist_image_left"), 8, 8, droid_message, 32),
+    "aloha": Robot("trossen", ("cam_high", "cam_left_wrist", "cam_right_wrist"), 14, 14, aloha_message, 32),
 }
 
 
@@ -104,7 +104,7 @@ def load(folder: Path, config: TrainConfig, sizes: dict) -> Callable[..., np.nda
     cases.require_all_loaded(policy._model, folder)
 
     def act(frames: dict, state: np.ndarray, prompt: str, noise: np.ndarray) -> np.ndarray:
-        message = ROBOTS[config.name].message(list(frames.values()), state)
+        message = ROBOTS[config.name.split("_")[1]].message(list(frames.values()), state)
         return policy.infer(message | {"prompt": prompt}, noise=noise)["actions"]
 
     return act
@@ -116,25 +116,26 @@ def statistics(rows: np.ndarray, stored_dim: int) -> normalize.NormStats:
     return running.get_statistics()
 
 
-def main() -> None:
+def write_folder(family: str) -> None:
     """One folder with every robot's statistics, as the base model has. The tests take them apart."""
-    folder = cases.FOLDERS / "openpi"
+    folder = cases.PUBLISHED / family / "openpi"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     with sized(cases.TINY):
-        model = pi0_pytorch.PI0Pytorch(config_of("pi05_libero").model)
+        model = pi0_pytorch.PI0Pytorch(config_of(f"{family}_libero").model)
     cases.randomise_in_bfloat16(model)
     safetensors.torch.save_model(model, folder / "model.safetensors")  # as its trainer and its converter do
-    for name, robot in ROBOTS.items():
+    for kind, robot in ROBOTS.items():
+        name = f"{family}_{kind}"
         states, actions = robot_rows("state", robot.state_dim), robot_rows("action", robot.action_dim)
         figures = {"state": statistics(states, robot.stored_dim), "actions": statistics(actions, robot.stored_dim)}
         normalize.save(folder / "assets" / robot.asset, figures)
-        if name == "pi05_aloha":
+        if kind == "aloha":
             states[:, [6, 13]] = [0.3, 0.8]  # a gripper's opening lies between 0 and 1
         cameras = dict(zip(robot.cameras, [(256, 256), (270, 480), (100, 80)], strict=False))
         noise_shape = (get_config(name).model.action_horizon, 32)
         act = load(folder, config_of(name), cases.TINY)
-        record(cases.FOLDERS / f"openpi_{name}.json", cameras, states, act, noise_shape)
+        record(folder.with_name(f"openpi_{name}.json"), cameras, states, act, noise_shape)
 
 
 def check_export(folder: Path, home: Path) -> None:
@@ -156,4 +157,5 @@ if __name__ == "__main__":
             check_export(export, Path(scratch) / export.name)
         if len(sys.argv) == 1:
             install_tokenizer(Path(scratch), cases.TINY["vocab_size"])
-            main()
+            write_folder("pi05")
+            write_folder("pi0")

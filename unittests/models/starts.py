@@ -13,6 +13,8 @@ PALIGEMMA = f"model.tokenizer={PUBLISHED / 'pi05' / 'lerobot' / 'tokenizer'}"
 FOLDERS = {
     "pi05/lerobot": ("pi05", [], None),
     "pi05/openpi": ("pi05", [PALIGEMMA], None),
+    "pi0/lerobot": ("pi0", [], None),
+    "pi0/openpi": ("pi0", [PALIGEMMA], None),
     "smolvla/lerobot": ("smolvla", [], None),
     "groot_n1_6/groot": ("groot_n1_6", groot_folders.N16_SETTINGS, None),
     "groot_n1_7/groot": ("groot_n1_7", [], None),

@@ -11,6 +11,7 @@ from unittests.models.starts import FOLDERS, published  # noqa: F401
 GROOT = ["model.embodiment={relative: [arm], horizon: 3, state_columns: {arm: [0, 6]}, action_columns: {arm: [0, 6]}}"]
 SEVEN_JOINTS = {
     "pi05": ["data.relative_actions=true", "model.max_action_dim=16"],
+    "pi0": ["data.relative_actions=true", "model.max_action_dim=16", "model.max_state_dim=16"],
     "smolvla": ["model.relative_action_dims=[0,1,2,3,4,5]"],
     "groot_n1_6": GROOT,
     "groot_n1_7": GROOT,

@@ -134,12 +134,6 @@ def test_openpis_converter_gives_the_horizon_and_may_leave_the_statistics_behind
 def test_openpi_folders_that_cannot_be_used_are_refused(openpi_fine_tune):
     with pytest.raises(UserError, match="not those of a robot with 14 state"):
         load_policy(openpi_fine_tune, settings=[TOKENIZER, "robot.embodiment=pi05_aloha"])
-    weights = openpi_fine_tune / "model.safetensors"
-    weights.unlink()
-    (openpi_fine_tune / "params").mkdir()
-    (openpi_fine_tune / "params" / "_METADATA").write_text("{}")
-    with pytest.raises(UserError, match=r"Orbax.*convert_jax_model_to_pytorch\.py"):
-        load_policy(openpi_fine_tune)
 
 
 @pytest.mark.parametrize(
@@ -361,7 +355,7 @@ def test_lerobots_own_loader_takes_policies_trained_here():
     python = f"{os.environ['PADDLE_EMBODIED_REFERENCE_ENV']}/bin/python"
     status, output = finish(start([sys.executable, ROOT / "tools/references/pi05_exports.py", python]))
     assert status == 0, output
-    assert output.count("every tensor was loaded") == 4
+    assert output.count("every tensor was loaded") == 6
 
 
 @slow

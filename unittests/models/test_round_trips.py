@@ -24,6 +24,8 @@ from unittests.named_values import normal
 STARTS = {  # a family and a layout -> a folder that it can write, and the settings to open that with
     ("pi05", "lerobot"): ("pi05/lerobot", []),
     ("pi05", "openpi"): ("pi05/openpi", ["robot.embodiment=pi05_aloha"]),
+    ("pi0", "lerobot"): ("pi0/lerobot", []),
+    ("pi0", "openpi"): ("pi0/openpi", ["robot.embodiment=pi0_aloha"]),
     ("smolvla", "lerobot"): ("smolvla/lerobot", []),
     ("groot_n1_6", "groot"): ("groot_n1_6/groot", ["robot.embodiment=new_embodiment"]),
     ("groot_n1_7", "groot"): ("groot_n1_7/groot", ["robot.embodiment=new_embodiment"]),
@@ -47,7 +49,11 @@ LISTED = {  # (where, why no action changes) -> settings
         "first_free_domain"
     ),
     ("pi05", "refused unless the prompt comes out the same"): "prompt_format prompt_state_dim",
-    ("pi05_lerobot", "rounding only, and the export warns of the resizing"): "float32_times resize_method",
+    ("pi05", "they count only with `memory.images` or `.states`"): (
+        "memory.steps memory.stride memory.mix_every memory.state_width"
+    ),
+    ("pi0_lerobot", "the same for a plain instruction, and the export warns of others"): "prompt_format",
+    ("pi05_lerobot pi0_lerobot", "rounding only, and the export warns of the resizing"): "float32_times resize_method",
     ("groot_n1_6", "it has no such blocks"): "head.context_heads",
     ("groot", "the slot is kept, and the robot becomes its chosen groups"): "embodiment.tag embodiment.action_groups",
     ("groot", "refused unless it enlarges no view"): "min_image_pixels",

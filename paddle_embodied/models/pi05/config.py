@@ -90,6 +90,9 @@ class PiConfig(Pi05Robot, ModelConfig):
     knowledge_insulation: bool = setting(False, "The flow loss trains only the action expert.", inherit=False)
     flow_weight: float = setting(1.0, "Of the flow loss, beside the token losses.", least=0, inherit=False)
     noise_draws: int = setting(1, "Draws of noise and time that share one pass of the prefix.", least=1, inherit=False)
+    jax_lora_scales: tuple[float, float] | None = setting(
+        None, "To open openpi's LoRA runs: alpha / rank in the language model and the expert. Unset: 1.", inherit=False
+    )
 
     def __post_init__(self) -> None:
         require(self.expert_width % 2 == 0, "model.expert_width must be even.")

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from paddle_embodied.models.pi05.config import Pi05Config, PiConfig
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
+SCALES = "jax_lora_scales"
 _OWN_FILE = "paddle_embodied.json"
 _PUBLISHED = PiConfig()
 
@@ -39,9 +40,9 @@ def _count(request: Request, section: str, key: str) -> int | None:
     return int(text) if text.isdecimal() and int(text) else None
 
 
-def title_of(shapes: Shapes) -> str:
+def title_of(tensors: Iterable[str]) -> str:
     """Which network the tensors make. Only π0.5's expert has adaptive norms, and π0-FAST has no expert."""
-    expert = [name for name in shapes if ".gemma_expert." in name]
+    expert = [name for name in tensors if ".gemma_expert." in name]
     return "π0-FAST" if not expert else "π0.5" if any(".dense." in name for name in expert) else "π0"
 
 
@@ -55,7 +56,7 @@ def read_sizes(folder: Folder, shapes: Shapes, request: Request, title: str) -> 
         return found
 
     vision_mlps = matching(r"vision_tower\..*\.mlp\.fc1\.weight")
-    language_mlps = matching(r"language_model\.layers\.\d+\.mlp\.up_proj\.weight")
+    language_mlps = matching(r"language_model\..*\.mlp\.up_proj\.weight")
     vision_mlp, vision_width = vision_mlps[0]
     language_mlp, language_width = language_mlps[0]
     expert_mlp, expert_width = matching(r"gemma_expert\..*\.mlp\.up_proj\.weight")[0]
@@ -95,7 +96,7 @@ def read_sizes(folder: Folder, shapes: Shapes, request: Request, title: str) -> 
         "language": language,
         "expert_width": expert_width,
         "expert_mlp": expert_mlp,
-        "vocab_size": matching(r"paligemma\.(lm_head|.*embed_tokens)\.weight")[0][0],
+        "vocab_size": matching(r"paligemma\..*(lm_head|embed_tokens)\.weight")[0][0],
         "max_action_dim": matching(r"action_out_proj\.weight")[0][0],
     }
     if title == "π0":
@@ -160,6 +161,10 @@ def write_own_file(
         "conventions": dataclasses.asdict(robot.conventions),
     }
     write_json(folder / _OWN_FILE, {"model": model, "robot": robot_settings})
+
+
+def refuse_jax_scales(request: Request, folder: Folder) -> None:
+    require(not request.model.get(SCALES), f"{folder} has no LoRA adapters of openpi's. Leave model.{SCALES} out.")
 
 
 def with_own_file(request: Request, folder: Folder) -> Request:

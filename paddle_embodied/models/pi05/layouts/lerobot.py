@@ -17,6 +17,7 @@ from paddle_embodied.models.pi05.layouts.common import (
     check_expressible,
     prompt_faults,
     read_sizes,
+    refuse_jax_scales,
     warn_of_other_resizing,
     warn_of_other_sizes,
     with_own_file,
@@ -54,6 +55,7 @@ class PiLayout(LeRobotLayout):
         return super().read(folder, with_own_file(request, folder))
 
     def complete(self, saved: SavedPolicy) -> None:
+        refuse_jax_scales(saved.request, saved.folder)
         config, shapes = saved.config, saved.weights.shapes
         sizes, saved.missing = read_sizes(saved.folder, shapes, saved.request, self.config_class.title)
         config.expect("image_resolution", [sizes["vision"]["image_size"]] * 2)

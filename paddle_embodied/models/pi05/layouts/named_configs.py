@@ -8,8 +8,6 @@ from paddle_embodied.core.errors import require
 from paddle_embodied.core.layouts import RobotSettings
 from paddle_embodied.robots.conventions import Conventions
 
-NO_FAST = "π0-FAST, which writes its actions as tokens, is not supported. π0 and π0.5 are."
-
 _LIBERO = RobotSettings(
     cameras=("image", "wrist_image"), state_dim=8, action_dim=7, fps=10, conventions=Conventions(replan_steps=5)
 )

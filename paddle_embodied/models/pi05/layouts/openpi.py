@@ -1,10 +1,11 @@
-"""openpi's PyTorch folder: one file of weights, and statistics under assets/.
+"""openpi's folders: JAX's or PyTorch's weights, and statistics under assets/. Only the PyTorch form is written.
 
 openpi keeps the horizon, the prompt's form and the robot in a named config in its code, so the user is asked for them.
 """
 
 import abc
 import dataclasses
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -13,27 +14,32 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from paddle_embodied.core.config_files import merge
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.files import read_json, write_json
 from paddle_embodied.core.hub import Folder
 from paddle_embodied.core.layouts import Export, Origin, Published, Request, RobotSettings, WritableLayout
 from paddle_embodied.core.sample import UNNAMED, Robot
+from paddle_embodied.core.settings import build
 from paddle_embodied.core.text import FileTokenizer, Tokenizer
-from paddle_embodied.layouts.keys import Fields, says, section
+from paddle_embodied.layouts.keys import Fields, section
 from paddle_embodied.models.pi05.aloha import ALOHA_WIDTH
 from paddle_embodied.models.pi05.config import TOKENIZER, Pi05Config, PiConfig
 from paddle_embodied.models.pi05.layouts.common import (
+    SCALES,
     WEIGHTS,
     check_expressible,
     prompt_faults,
     read_sizes,
-    title_of,
+    refuse_jax_scales,
     warn_of_other_resizing,
     warn_of_other_sizes,
     with_own_file,
     write_own_file,
 )
-from paddle_embodied.models.pi05.layouts.named_configs import NAMED_CONFIGS, named_config
+from paddle_embodied.models.pi05.layouts.jax_weights import JaxWeights
+from paddle_embodied.models.pi05.layouts.named_configs import NAMED_CONFIGS, NamedConfig, named_config
+from paddle_embodied.models.pi05.layouts.openpi_folders import OpenpiCheckpoint
 from paddle_embodied.robots.scaling import Normalizer, Scale, Scaling
 from paddle_embodied.robots.statistics import Summaries, Summary
 
@@ -59,11 +65,6 @@ _IN_CODE = {
 }
 
 
-def _is_orbax(folder: Folder) -> bool:
-    markers = ("params/_METADATA", "params/manifest.ocdbt", "manifest.ocdbt")
-    return not folder.has(WEIGHTS) and any(map(folder.has, markers))
-
-
 class OpenpiLayout(WritableLayout):
     name = "openpi"
     config_class: ClassVar[type[PiConfig]]
@@ -80,31 +81,53 @@ class OpenpiLayout(WritableLayout):
         """Those of its `Pi0Config` that depend on the network."""
 
     def recognises(self, folder: Folder) -> bool:
-        if _is_orbax(folder):
-            return True
-        if not folder.has(WEIGHTS):
-            return False
-        if says(folder, "type"):  # LeRobot's
-            return False
-        if not (says(folder, "paligemma_variant") or folder.has("assets") or folder.has("metadata.pt")):
-            return False
-        shapes = folder.tensor_shapes(WEIGHTS)
-        is_openpis = any(name.startswith("paligemma_with_expert.") for name in shapes)
-        return is_openpis and title_of(shapes) == self.config_class.title
+        checkpoint = OpenpiCheckpoint.find(folder)
+        return checkpoint is not None and checkpoint.title == self.config_class.title
+
+    def _open_jax(self, checkpoint: OpenpiCheckpoint, request: Request) -> JaxWeights | None:
+        given = {key: value for key, value in request.model.items() if key == SCALES}
+        scales = build(self.config_class, given, "model").jax_lora_scales
+        weights = JaxWeights(checkpoint.arrays, scales) if checkpoint.arrays else None
+        if weights and weights.adapted:
+            weights.announce_adapters()
+        else:
+            refuse_jax_scales(request, checkpoint.folder)
+        return weights
+
+    def _stated(self, folder: Folder, request: Request, named: NamedConfig | None) -> dict[str, Any]:
+        """The settings that its config or the user gives. The log names what is taken from anywhere else."""
+        stated = {**(named.settings(list(self.in_code)) if named else {}), **request.model}
+        converted = _converted_horizon(folder)
+        horizon = stated.get("action_horizon", getattr(request.run, "action_horizon", converted))
+        if converted not in (None, horizon) and "action_horizon" not in request.model:
+            used, other = (horizon, converted) if named else (converted, horizon)
+            logger.warning(
+                f"{folder.location(_CONFIG)} has a horizon of {converted}. openpi's converter copies that from the "
+                f"config that it is told, whatever the weights learnt. The horizon here is {used}, and "
+                f"model.action_horizon={other} would make it {other}."
+            )
+        stated = stated if converted is None else {"action_horizon": converted} | stated
+        if request.run and (own := [key for key in self.in_code if key not in stated]):
+            settings = " ".join(f"model.{key}={json.dumps(getattr(request.run, key))}" for key in own)
+            logger.info(f"{folder} does not say how it was trained. This run starts from its own settings: {settings}")
+        if named and named.default_prompt:
+            logger.info(
+                f"openpi's clients for it send no prompt. Serve them with --default-prompt {named.default_prompt!r}."
+            )
+        return stated
 
     def read(self, folder: Folder, request: Request) -> Origin:
-        require(
-            not _is_orbax(folder),
-            f"{folder} is an Orbax checkpoint of JAX weights. If it is openpi's π0.5, convert it there with `uv run "
-            "examples/convert_jax_model_to_pytorch.py --checkpoint_dir CHECKPOINT --config_name NAME --output_path OUT "
-            "--precision float32`, copy the checkpoint's assets/ into OUT, and give OUT here.",
-        )
+        checkpoint, title = OpenpiCheckpoint.find(folder), self.config_class.title
+        assert checkpoint is not None
+        checkpoint.announce()
+        folder = checkpoint.folder
         request = with_own_file(request, folder)
-        title = self.config_class.title
         named = named_config(request.robot.embodiment, title)
         given = request.robot.over(named.robot) if named else request.robot
-        found, missing = read_sizes(folder, folder.tensor_shapes(WEIGHTS), request, title)
-        stated = {**(named.settings(list(self.in_code)) if named else {}), **_read_config(folder), **request.model}
+        stated = self._stated(folder, request, named)
+        if jax := self._open_jax(checkpoint, request):
+            request = dataclasses.replace(request, model=merge(jax.heads, request.model))
+        found, missing = read_sizes(folder, jax.shapes if jax else folder.tensor_shapes(WEIGHTS), request, title)
         model = _ALWAYS | {"scaling": self.scaling} | stated | found
         assets = _read_assets(folder, given.statistics)
         asset = next(iter(assets)) if len(assets) == 1 else named.asset if named else given.embodiment
@@ -131,6 +154,8 @@ class OpenpiLayout(WritableLayout):
             statistics = {UNNAMED: {kind: own.columns(slice(robot.width(kind))) for kind, own in summaries.items()}}
         return Published(
             model,
+            weights=f"{checkpoint.steps[-1]}/{WEIGHTS}" if checkpoint.steps else "",
+            open_weights=(lambda: jax) if jax else None,
             tokenizer=folder.location("tokenizer") if folder.has("tokenizer/tokenizer.json") else TOKENIZER,
             robots=robots,
             statistics=statistics,
@@ -188,15 +213,15 @@ class Pi05OpenpiLayout(OpenpiLayout):
         return f"pi05=True, discrete_state_input={config.state_in_prompt}"
 
 
-def _read_config(folder: Folder) -> dict[str, Any]:
-    """The model settings in the file that openpi's converter leaves."""
-    if not folder.has(_CONFIG):
-        return {}
+def _converted_horizon(folder: Folder) -> int | None:
+    """From the file that openpi's converter leaves."""
+    if not folder.has(_CONFIG) or not folder.has(WEIGHTS):
+        return None
     config = Fields.of(folder, _CONFIG)
     config.ignore("action_dim", "paligemma_variant", "action_expert_variant", "precision")  # the tensors show these
     horizon = config.take("action_horizon", None)
     config.finish()
-    return {} if horizon is None else {"action_horizon": horizon}
+    return horizon
 
 
 def _read_assets(folder: Folder, given_file: str | None) -> dict[str, Summaries]:
