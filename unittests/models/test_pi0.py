@@ -13,7 +13,7 @@ from paddle_embodied.data.writer import DatasetWriter
 from paddle_embodied.models.pi0 import Pi0, Pi0Config
 from paddle_embodied.ops.arrays import to_tensors
 from unittests.models.chunking_cases import DELAY, OVERLAP
-from unittests.models.pi05_robots import acting, largest_error, record, write_dataset
+from unittests.models.pi05_robots import acting, largest_error, record, robot_rows, write_dataset
 from unittests.models.test_pi05 import ROBOT, SIZES, reference_batch
 from unittests.models.test_pi05_layouts import TOKENIZER, fine_tune, shapes
 from unittests.named_values import normal, pixels
@@ -110,8 +110,12 @@ def test_an_export_of_our_own_run_reads_back_with_nothing_asked(layout, tmp_path
 
 def test_a_fine_tune_starts_where_the_folder_ended_and_needs_no_model_name(tmp_path):
     cameras = {"observation.images.top": (48, 64), "observation.images.hand": (90, 70)}
-    write_dataset(tmp_path / "data", cameras, 8, 7, frames=12, still=0.5)
-    run = fine_tune(tmp_path / "run", STORED / "lerobot", tmp_path / "data", model=None, statistics="checkpoint")
+    states, actions = np.tile(robot_rows("state", 8)[2], (12, 1)), robot_rows("action", 7)[2:14]
+    actions[:, :6] += states[:, :6]  # the folder's statistics are those of offsets
+    with DatasetWriter(tmp_path / "data", 10, "arm") as writer:
+        videos = {name: pixels(name, 12, *size, 3) for name, size in cameras.items()}
+        writer.add_episode("go", {"observation.state": states, "action": actions}, videos)
+    run = fine_tune(tmp_path / "run", STORED / "lerobot", tmp_path / "data", model=None)
     assert error_of(load_policy(run), "lerobot") <= 1e-4
 
 
