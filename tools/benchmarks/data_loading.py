@@ -3,6 +3,7 @@
     python tools/benchmarks/data_loading.py speed DATASET [data.key=value ...]
     python tools/benchmarks/data_loading.py hour DATASET [data.key=value ...]
     python tools/benchmarks/data_loading.py scale
+    python tools/benchmarks/data_loading.py receive
 
 A sample is one frame and 50 actions. Speed is shuffled samples per CPU-second, on one thread.
 """
@@ -179,10 +180,29 @@ def scale():
             subprocess.run([sys.executable, __file__, "start_and_read", path], check=True, stderr=subprocess.DEVNULL)
 
 
+def receive(steps=24, size=32):
+    """What SmolVLA's batches cost the trainer's own process, with each page of their pixels touched."""
+    from paddle_embodied import load_config
+    from paddle_embodied.api.datasets import open_run_data
+    from paddle_embodied.core.sample import Draw
+    from paddle_embodied.data.loader import BatchMaker, load_steps
+    from paddle_embodied.transforms.pipeline import Pipeline
+
+    data = open_run_data(load_config("smolvla", "model.tokenizer=builtin", dataset_format="dummy"))
+    maker = BatchMaker(data.train, data.processor, Pipeline(data.family, data.statistics), augment=True)
+    orders = ([[(place, Draw(0, step, place, size)) for place in range(size)]] for step in range(steps))
+    started = time.process_time()
+    for (batch,) in load_steps(maker, orders, 1, "spawn"):
+        patches = batch.observations.images.patches
+        patches.ravel()[:: 4096 // patches.itemsize].sum()
+    cost = 1e3 * (time.process_time() - started) / (steps * size)
+    print(f"{cost:.2f} ms of CPU a sample, for batches of {patches.nbytes / 1e6:.0f} MB in {patches.dtype}")
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] in (["lerobot"], ["start_and_read"]):
         globals()[sys.argv[1]](*sys.argv[2:])
-    elif sys.argv[1:2] in (["speed"], ["hour"], ["scale"]):
+    elif sys.argv[1:2] in (["speed"], ["hour"], ["scale"], ["receive"]):
         with tempfile.TemporaryDirectory() as cache:
             os.environ["PADDLE_EMBODIED_CACHE"] = cache
             globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,7 +1,9 @@
 """A simulated accelerator for Paddle's CPU wheel: see README.md. Importing this does not import Paddle."""
 
+import contextlib
 import ctypes
 import functools
+import json
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 from unittests.simulated_device.build import LIBRARY_NAME, build
 
 SETTINGS = ("SIM_DEVICES", "SIM_MEMORY_MB", "SIM_DELAY_MS", "SIM_TIMEOUT_S", "SIM_RESHARD", "SIM_FUSED", "SIM_NAME")
+SETTINGS += ("SIM_TRACE", "SIM_LAUNCH_MS")
 
 
 def environment(**settings):
@@ -29,6 +32,7 @@ class Counters(NamedTuple):
     synchronizations: int
     kernels: int
     collectives: int
+    overlaps: int  # waits on one thread during a collective's launch on another, which NCCL's group does not allow
     reserved_bytes: int  # what Paddle's allocator holds, with its cache
     peak_bytes: int
 
@@ -46,8 +50,23 @@ def reset_peak():
     _library().sim_reset_peak()
 
 
+def skip_kernels():
+    """With SIM_TRACE=1: from now on kernels and collectives only get memory for their results."""
+    _library().sim_skip(True)
+
+
+@contextlib.contextmanager
+def noting():
+    """After `skip_kernels`: yields a list that afterwards has a dict for each kernel and copy of the block."""
+    notes = []
+    _library().sim_start_notes()
+    yield notes
+    notes += map(json.loads, _library().sim_end_notes().splitlines())
+
+
 @functools.cache
 def _library():
     library = ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY_NAME)))
     library.sim_counter.restype = ctypes.c_int64
+    library.sim_end_notes.restype = ctypes.c_char_p
     return library

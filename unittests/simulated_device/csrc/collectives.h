@@ -11,7 +11,11 @@ namespace sim {
 C_Status launch(C_CCLComm handle, C_Stream stream, std::function<void(Communicator&)> job) {
   auto* comm = reinterpret_cast<Communicator*>(handle);
   ++counters[COLLECTIVES];
+  if (is_skipping) return C_SUCCESS;
   std::lock_guard lock(comm->mutex);
+  is_launching = true;
+  usleep(1000 * setting("SIM_LAUNCH_MS", 0));
+  is_launching = false;
   stream_of(stream).push([=, before = comm->last] {
     await(before);
     usleep(1000 * setting("SIM_DELAY_MS", 0));

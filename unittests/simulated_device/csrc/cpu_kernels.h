@@ -11,8 +11,6 @@
 
 namespace sim {
 
-using Inputs = std::vector<const DenseTensor*>;
-using Outputs = std::vector<DenseTensor*>;
 using AnyInputs = std::vector<const phi::TensorBase*>;  // add_n's
 using MaybeInput = paddle::optional<DenseTensor>;
 using MaybeInputs = paddle::optional<Inputs>;
@@ -20,6 +18,8 @@ using MaybeInputs = paddle::optional<Inputs>;
 struct Wrapped {
   phi::Kernel cpu;
   bool widen;
+  std::string name;
+  bool is_view;
 };
 auto& wrapped = *new std::deque<Wrapped>;
 
@@ -49,6 +49,78 @@ bool is_float(const phi::AttributeArgDef& attribute) {
   return attribute.type_index == phi::AttributeType::FLOAT32 || attribute.type_index == phi::AttributeType::FLOAT64;
 }
 
+// What a trace needs of a call.
+struct Arguments {
+  Inputs inputs;
+  Outputs outputs;
+  std::vector<bool> switches;
+
+  Arguments(const phi::Kernel& kernel, const Word* registers, const Stack& stack) {
+    size_t next = 1;
+    auto word = [&] { return next < REGISTERS ? registers[next++] : stack.words[next++ - REGISTERS]; };
+    auto add = [&](const auto& list) {
+      for (auto* item : list) inputs.push_back(static_cast<const DenseTensor*>(item));
+    };
+    for (const auto& def : kernel.args_def().input_defs()) {
+      const Word w = word();
+      if (def.type_index == typeid(DenseTensor)) inputs.push_back(reinterpret_cast<DenseTensor*>(w));
+      else if (def.type_index == typeid(Inputs)) add(*reinterpret_cast<Inputs*>(w));
+      else if (def.type_index == typeid(AnyInputs)) add(*reinterpret_cast<AnyInputs*>(w));
+      else if (def.type_index == typeid(MaybeInput)) inputs.push_back(reinterpret_cast<MaybeInput*>(w)->get_ptr());
+      else if (auto& given = *reinterpret_cast<MaybeInputs*>(w)) add(*given);
+    }
+    for (const auto& def : kernel.args_def().attribute_defs()) {
+      const Word w = is_float(def) ? 0 : word();
+      if (def.type_index == phi::AttributeType::BOOL) switches.push_back(w & 0xff);
+    }
+    for (const auto& def : kernel.args_def().output_defs()) {
+      const Word w = word();
+      if (def.type_index == typeid(DenseTensor*)) outputs.push_back(reinterpret_cast<DenseTensor*>(w));
+      else outputs.insert(outputs.end(), reinterpret_cast<Outputs*>(w)->begin(), reinterpret_cast<Outputs*>(w)->end());
+    }
+  }
+
+  bool is_in_place() const {
+    for (auto* output : outputs)
+      for (auto* input : inputs)
+        if (output && input && output->Holder() && output->Holder() == input->Holder()) return true;
+    return false;
+  }
+
+  // Indices and constants are really computed, and so is whatever decides its own shape.
+  bool must_run() const {
+    auto is_float = [](const DenseTensor* x) {
+      return x && (x->dtype() == DataType::FLOAT32 || x->dtype() == DataType::BFLOAT16);
+    };
+    for (auto* output : outputs)
+      if (output && common::contain_unknown_dim(output->dims())) return true;
+    const bool is_small = std::all_of(outputs.begin(), outputs.end(), [](auto* x) { return !x || x->numel() < 65536; });
+    return is_small && std::none_of(inputs.begin(), inputs.end(), is_float);
+  }
+};
+
+// Notes the call, and returns whether it was skipped.
+bool traced(const Wrapped& kernel, const phi::DeviceContext& device, const Arguments& call) {
+  const bool is_in_place = call.is_in_place();
+  if (is_noting && !kernel.is_view) {
+    std::string details = std::string(",\"in_place\":") + (is_in_place ? "true" : "false") + ",\"switches\":[";
+    for (size_t i = 0; i < call.switches.size(); ++i) details += (i ? "," : "") + std::to_string(call.switches[i]);
+    note(kernel.name, call.inputs, call.outputs, details + "]");
+  }
+  if (kernel.is_view || call.must_run()) return false;
+  ++counters[KERNELS];
+  for (DenseTensor* output : call.outputs) {
+    if (!output || output->dtype() == DataType::UNDEFINED || (is_in_place && output->Holder())) continue;
+    if (kernel.name == "adamw") continue;  // its other results are optional
+    Fields::meta(*output).strides = phi::DenseTensorMeta::calc_strides(output->dims());
+    char* values = host(device.Alloc(output, output->dtype()));
+    const size_t size = output->numel() * phi::SizeOf(output->dtype());
+    // Whatever the host reads back is true, or a norm so large that gradients are clipped.
+    if (output->numel() <= 64) memset(values, output->dtype() == DataType::BOOL ? 1 : 0x47, size);
+  }
+  return true;
+}
+
 extern "C" __attribute__((visibility("hidden"))) char sim_stubs[];
 
 extern "C" __attribute__((visibility("hidden"), used)) void sim_forward(Word w0, Word w1, Word w2, Word w3, Word w4,
@@ -56,7 +128,10 @@ extern "C" __attribute__((visibility("hidden"), used)) void sim_forward(Word w0,
                                                                         double f3, double f4, double f5, double f6,
                                                                         double f7, const Stack stack) {
   const Wrapped& kernel = wrapped[w0 >> 48];
-  Call call(*reinterpret_cast<phi::DeviceContext*>(w0 << 16 >> 16), kernel.widen);
+  const auto& device = *reinterpret_cast<phi::DeviceContext*>(w0 << 16 >> 16);
+  const Word given[REGISTERS] = {w0, w1, w2, w3, w4, w5};
+  if (is_skipping && traced(kernel, device, Arguments(kernel.cpu, given, stack))) return;
+  Call call(device, kernel.widen);
   struct {
     Word registers[REGISTERS];
     Stack stack;
@@ -139,10 +214,10 @@ bool can_wrap(const phi::Kernel& kernel) {
          defs.input_defs().size() + attributes.size() + defs.output_defs().size() < WORDS;
 }
 
-phi::Kernel wrap(const phi::Kernel& cpu, phi::Backend backend, bool widen) {
+phi::Kernel wrap(const phi::Kernel& cpu, phi::Backend backend, bool widen, const std::string& name, bool is_view) {
   if (wrapped.size() == STUBS) die("too many kernels");
   char* stub = sim_stubs + STUB_BYTES * wrapped.size();
-  const Wrapped* entry = &wrapped.emplace_back(Wrapped{cpu, widen});
+  const Wrapped* entry = &wrapped.emplace_back(Wrapped{cpu, widen, name, is_view});
   phi::Kernel kernel([entry](phi::KernelContext* given) { forward_listed(*entry, given); }, stub);
   auto& defs = *kernel.mutable_args_def() = cpu.args_def();
   auto move = [&](phi::TensorArgDef& def) {
@@ -155,6 +230,9 @@ phi::Kernel wrap(const phi::Kernel& cpu, phi::Backend backend, bool widen) {
   return kernel;
 }
 
+// Kernels for strided tensors that write their result, unlike the other ones.
+const std::set<std::string> FILLING_GRADIENTS{"slice_grad", "strided_slice_grad", "index_select_grad"};
+
 void add_cpu_kernels() {
   const phi::Backend backend = paddle::experimental::StringToBackend(device_name);
   for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) {
@@ -164,10 +242,11 @@ void add_cpu_kernels() {
         return all.count({b, layout, type});
       };
       if (key.backend() != phi::Backend::CPU || has(phi::Backend::CUSTOM, key.dtype()) || !can_wrap(cpu)) continue;
-      kernels[{backend, key.layout(), key.dtype()}] = wrap(cpu, backend, false);
-      if (key.dtype() == DataType::FLOAT32 && key.layout() != phi::DataLayout::STRIDED &&
-          !has(phi::Backend::CPU, DataType::BFLOAT16))
-        kernels[{backend, key.layout(), DataType::BFLOAT16}] = wrap(cpu, backend, true);
+      const bool is_strided = key.layout() == phi::DataLayout::STRIDED;
+      const bool is_view = (is_strided && !FILLING_GRADIENTS.count(name)) || name == "empty" || name == "empty_like";
+      kernels[{backend, key.layout(), key.dtype()}] = wrap(cpu, backend, false, name, is_view);
+      if (key.dtype() == DataType::FLOAT32 && !is_strided && !has(phi::Backend::CPU, DataType::BFLOAT16))
+        kernels[{backend, key.layout(), DataType::BFLOAT16}] = wrap(cpu, backend, true, name, false);
     }
   }
 }

@@ -30,6 +30,16 @@ void begin_kernel(const Context& device) {
   drain(device.stream());
 }
 
+// Notes the call, and returns whether it was skipped. The outputs have their shapes and types already.
+bool skipped(const Context& device, const char* name, const Inputs& inputs, const Outputs& outputs,
+             const std::string& details = "") {
+  if (!is_skipping) return false;
+  note(name, inputs, outputs, details);
+  for (DenseTensor* output : outputs)
+    if (output) device.Alloc(output, output->dtype());
+  return true;
+}
+
 const char* elements(const DenseTensor& x) {
   demand(x.place().GetType() == phi::AllocationType::CUSTOM, "its inputs on the device");
   demand(x.meta().is_contiguous(), "contiguous inputs");

@@ -15,6 +15,12 @@ struct Layout {
   int64_t longest;  // the log-sum-exp of the scores is [sequences, heads, longest]
   float scale;
   std::function<bool(int64_t sequence, int64_t head, int64_t query, int64_t key)> sees;  // counted within a sequence
+  int64_t pairs = 0;  // of a query and a key that it sees
+
+  std::string details() const {
+    return ",\"pairs\":" + std::to_string(pairs) + ",\"sequences\":" + std::to_string(sequences.size()) +
+           ",\"longest\":" + std::to_string(longest);
+  }
 };
 
 struct Heads {
@@ -61,6 +67,7 @@ Layout unpadded_layout(const DenseTensor& q, const DenseTensor& k, const DenseTe
            "max_seqlen of at least the longest sequence");
     if (causal) demand_square(sequence);
     layout.sequences.push_back(sequence);
+    layout.pairs += sequence.queries * sequence.keys / (causal ? 2 : 1);
   }
   layout.sees = [causal](int64_t, int64_t, int64_t query, int64_t key) { return !causal || key <= query; };
   return layout;
@@ -81,6 +88,8 @@ Layout masked_layout(const DenseTensor& q, const DenseTensor& k, Heads heads, co
   Layout layout{{}, queries, 1 / std::sqrt(float(heads.size))};
   for (int64_t i = 0; i < batch; ++i) layout.sequences.push_back({i * queries, queries, i * keys, keys});
   if (causal) demand_square(layout.sequences[0]);
+  not_simulated(is_skipping && (causal || bounds != 2), "a trace of causal masks and of four bounds");
+  for (size_t i = 0; is_skipping && i < table.size(); i += 2) layout.pairs += table[i] - table[i + 1];
   layout.sees = [=](int64_t sequence, int64_t head, int64_t query, int64_t key) {
     const int64_t mask_head = head * mask_heads / heads.count;
     const int32_t* bound = &table[((sequence * mask_heads + mask_head) * keys + key) * bounds];
@@ -119,8 +128,11 @@ void for_each_query(const Layout& layout, Heads heads, const std::function<void(
 
 void attend(const Context& device, const Layout& layout, Heads heads, const DenseTensor& q_in, const DenseTensor& k_in,
             const DenseTensor& v_in, DenseTensor* out, DenseTensor* softmax_lse, DenseTensor* seed_offset) {
+  // As on a GPU, the seed for dropout is in host memory, and is saved for the backward pass even without dropout.
+  std::fill_n(device.HostAlloc<int64_t>(&seed_offset->Resize({2})), 2, 0);
+  softmax_lse->Resize({int64_t(layout.sequences.size()), heads.count, layout.longest}).set_type(DataType::FLOAT32);
+  if (skipped(device, "attention", {&q_in, &k_in, &v_in}, {out, softmax_lse}, layout.details())) return;
   const Floats q = read_floats(q_in), k = read_floats(k_in), v = read_floats(v_in);
-  softmax_lse->Resize({int64_t(layout.sequences.size()), heads.count, layout.longest});
   Floats mixed(q.size()), log_sums(softmax_lse->numel(), INFINITY), weights;
   for_each_query(layout, heads, [&](const Query& query) {
     weights.clear();
@@ -137,8 +149,6 @@ void attend(const Context& device, const Layout& layout, Heads heads, const Dens
   });
   write_floats(device, mixed, q_in.dtype(), out);
   write_floats(device, log_sums, DataType::FLOAT32, softmax_lse);
-  // As on a GPU, the seed for dropout is in host memory, and is saved for the backward pass even without dropout.
-  std::fill_n(device.HostAlloc<int64_t>(&seed_offset->Resize({2})), 2, 0);
 }
 
 // As flash attention does, it makes the weights again from the saved log-sum-exp, and uses the saved output.
@@ -148,6 +158,8 @@ void attend_backward(const Context& device, const Layout& layout, Heads heads, c
                      DenseTensor* q_grad, DenseTensor* k_grad, DenseTensor* v_grad) {
   demand(d_out.dtype() == q_in.dtype() && d_out.dims() == q_in.dims(), "a gradient with the type and shape of q");
   demand(seed_offset.place().GetType() == phi::AllocationType::CPU, "seed_offset in host memory");
+  const Inputs read{&q_in, &k_in, &v_in, &out, &d_out};
+  if (skipped(device, "attention_grad", read, {q_grad, k_grad, v_grad}, layout.details())) return;
   const Floats q = read_floats(q_in), k = read_floats(k_in), v = read_floats(v_in);
   const Floats mixed = read_floats(out), log_sums = read_floats(softmax_lse), d_mixed = read_floats(d_out);
   Floats d_q(q.size()), d_k(k.size()), d_v(v.size());

@@ -20,6 +20,7 @@ Floats checked_gain(const DenseTensor& x, const Optional& scale, const std::vect
 void rms_norm(const Context& device, const DenseTensor& x, const Optional& scale,
               const std::vector<int64_t>& normalized_shape, double epsilon, DenseTensor* y, DenseTensor* inverse_rms) {
   begin_kernel(device);
+  if (skipped(device, "rms_norm", {&x}, {y, inverse_rms})) return;
   const Floats gain = checked_gain(x, scale, normalized_shape);
   const size_t width = gain.size();
   Floats values = read_floats(x), inverses;
@@ -39,6 +40,7 @@ void rms_norm_grad(const Context& device, const DenseTensor& x_in, const Optiona
                    DenseTensor* scale_grad) {
   begin_kernel(device);
   demand(y_grad.dtype() == x_in.dtype() && y_grad.dims() == x_in.dims(), "a gradient with the type and shape of x");
+  if (skipped(device, "rms_norm_grad", {&x_in, &y_grad}, {x_grad, scale_grad})) return;
   const Floats gain = checked_gain(x_in, scale, normalized_shape);
   const Floats x = read_floats(x_in), inverses = read_floats(inverse_rms), d_y = read_floats(y_grad);
   const size_t width = gain.size();
@@ -57,7 +59,25 @@ void rms_norm_grad(const Context& device, const DenseTensor& x_in, const Optiona
   if (scale) write_floats(device, d_gain, x_in.dtype(), scale_grad);
 }
 
+// Paddle's kernel for serving, which can add a shift. It has no backward pass here.
+void shifted_rms_norm(const Context& device, const DenseTensor& x, const Optional& bias, const Optional& residual,
+                      const DenseTensor& scale, const Optional& shift, float epsilon, int first_axis, float quant_scale,
+                      int, float, float, DenseTensor* y, DenseTensor*, DenseTensor*) {
+  begin_kernel(device);
+  not_simulated(bias || residual || !shift || quant_scale > 0, "a bias, a residual, quantizing and a missing shift");
+  demand(first_axis == x.dims().size() - 1 && shift->dtype() == x.dtype(), "the last axis, and a shift like x");
+  if (skipped(device, "rms_norm", {&x}, {y})) return;
+  const Floats gain = checked_gain(x, scale, {x.dims()[first_axis]}), offsets = read_floats(*shift);
+  Floats values = read_floats(x);
+  for (float* row = values.data(); row < values.data() + values.size(); row += gain.size()) {
+    const float inverse = 1 / std::sqrt(dot(row, row, gain.size()) / gain.size() + epsilon);
+    for (size_t i = 0; i < gain.size(); ++i) row[i] = row[i] * inverse * gain[i] + offsets[i];
+  }
+  write_floats(device, values, x.dtype(), y);
+}
+
 void add_fused_rms_norm() {
+  add_kernel<shifted_rms_norm>("fused_rms_norm_quant", FLOATING_TYPES);
   add_kernel<rms_norm>("rms_norm", FLOATING_TYPES);
   add_kernel<rms_norm_grad>("rms_norm_grad", FLOATING_TYPES);
 }

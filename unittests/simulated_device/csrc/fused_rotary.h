@@ -24,6 +24,7 @@ struct Rotation {
   void apply(const Context& device, const DenseTensor* input, DenseTensor* output) const {
     if (!input || !output) return;
     check(*input);
+    if (is_skipping) return;
     const int64_t tokens = input->dims()[1], heads = input->dims()[2], size = input->dims()[3];
     const Floats x = read_floats(*input), sines = read_floats(*sin), cosines = read_floats(*cos);
     Floats turned(x.size());
@@ -45,6 +46,7 @@ void fused_rotary(const Context& device, const DenseTensor& q, const Optional& k
                   bool time_major, float rotary_emb_base, DenseTensor* out_q, DenseTensor* out_k, DenseTensor* out_v) {
   begin_kernel(device);
   const Rotation rotation{sin, cos, position_ids, use_neox_rotary_style, time_major, /*is_backward=*/false};
+  skipped(device, "rotary", {&q, k.get_ptr(), v.get_ptr()}, {out_q, k ? out_k : nullptr, v ? out_v : nullptr});
   rotation.apply(device, &q, out_q);
   rotation.apply(device, k.get_ptr(), out_k);
   rotation.apply(device, v.get_ptr(), out_v);
@@ -56,6 +58,8 @@ void fused_rotary_grad(const Context& device, const Optional& sin, const Optiona
                        DenseTensor* d_k, DenseTensor* d_v) {
   begin_kernel(device);
   const Rotation rotation{sin, cos, position_ids, use_neox_rotary_style, time_major, /*is_backward=*/true};
+  skipped(device, "rotary_grad", {&d_out_q, d_out_k.get_ptr(), d_out_v.get_ptr()},
+          {d_q, d_out_k ? d_k : nullptr, d_out_v ? d_v : nullptr});
   rotation.apply(device, &d_out_q, d_q);
   rotation.apply(device, d_out_k.get_ptr(), d_k);
   rotation.apply(device, d_out_v.get_ptr(), d_v);

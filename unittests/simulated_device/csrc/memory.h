@@ -2,9 +2,12 @@
 // one crashes.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "streams.h"
+#include "tracing.h"
 
 namespace sim {
 
@@ -21,9 +24,10 @@ char* host(const void* pointer) {
 
 C_Status allocate(C_Device, void** pointer, size_t size) {
   *pointer = nullptr;  // with C_SUCCESS, this makes Paddle empty its cache, try again, and raise MemoryError
-  void* memory;
-  if (counters[RESERVED_BYTES] + int64_t(size) > capacity || posix_memalign(&memory, 256, size)) return C_SUCCESS;
-  memset(memory, 0xff, size);  // NaN in every floating type, so that reading fresh memory shows
+  if (counters[RESERVED_BYTES] + int64_t(size) > capacity) return C_SUCCESS;
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) return C_SUCCESS;
+  if (!can_trace) memset(memory, 0xff, size);  // NaN in every floating type, so that reading fresh memory shows
   const int64_t reserved = counters[RESERVED_BYTES] += size;
   counters[PEAK_BYTES] = std::max(counters[PEAK_BYTES].load(), reserved);
   *pointer = reinterpret_cast<void*>(Word(memory) | TAG);
@@ -32,7 +36,7 @@ C_Status allocate(C_Device, void** pointer, size_t size) {
 
 C_Status deallocate(C_Device, void* pointer, size_t size) {
   drain_all();
-  free(host(pointer));
+  munmap(host(pointer), size);
   counters[RESERVED_BYTES] -= size;
   return C_SUCCESS;
 }
@@ -41,7 +45,8 @@ C_Status upload(C_Device, C_Stream stream, void* to, const void* from, size_t si
   drain(stream);
   ++counters[UPLOADS];
   counters[UPLOADED_BYTES] += size;
-  memcpy(host(to), from, size);
+  note_bytes("upload", size);
+  if (!skips_copy(size)) memcpy(host(to), from, size);
   return C_SUCCESS;
 }
 
@@ -49,18 +54,22 @@ C_Status download(C_Device, C_Stream stream, void* to, const void* from, size_t 
   drain(stream);
   ++counters[DOWNLOADS];
   counters[DOWNLOADED_BYTES] += size;
+  note_bytes("download", size);
   memcpy(to, host(from), size);
   return C_SUCCESS;
 }
 
 C_Status copy(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
   drain(stream);
-  memmove(host(to), host(from), size);
+  note_bytes("copy", size);
+  if (!is_skipping || size <= 256) memmove(host(to), host(from), size);
   return C_SUCCESS;
 }
 
 // y = alpha x + beta y. Paddle adds up gradients with it.
 C_Status axpby(C_Device, C_Stream stream, C_DataType type, size_t count, float alpha, void* x, float beta, void* y) {
+  note_bytes("accumulate", bytes(count, type));
+  if (is_skipping) return C_SUCCESS;
   drain(stream);
   with_type(type, [&](auto zero) {
     using T = decltype(zero);
@@ -84,7 +93,7 @@ void add_memory(C_DeviceInterface& api) {
     return C_SUCCESS;
   };
   api.device_memory_set = [](C_Device, void* to, unsigned char value, size_t size) {
-    memset(host(to), value, size);
+    if (!skips_copy(size)) memset(host(to), value, size);
     return C_SUCCESS;
   };
   api.async_memory_copy_h2d = upload;

@@ -6,6 +6,7 @@
 #include "collectives.h"
 #include "cpu_kernels.h"
 #include "fused_attention.h"
+#include "fused_gelu_product.h"
 #include "fused_rms_norm.h"
 #include "fused_rotary.h"
 #include "memory.h"
@@ -65,6 +66,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   if (sim::setting("SIM_RESHARD", 1)) sim::add_reshard();
   if (sim::setting("SIM_FUSED", 1)) {
     sim::add_fused_attention();
+    sim::add_fused_gelu_product();
     sim::add_fused_rms_norm();
     sim::add_fused_rotary();
   }

@@ -55,6 +55,7 @@ class Stream {
 
 std::mutex registry;                        // guards `streams`, and every event
 auto& streams = *new std::list<Stream>(1);  // never destroyed, since their threads outlive Paddle
+std::atomic<bool> is_launching;             // a collective
 
 Stream& stream_of(void* handle) { return handle ? *static_cast<Stream*>(handle) : streams.front(); }
 void drain(void* stream) { await(stream_of(stream).mark()); }
@@ -118,6 +119,7 @@ void add_events(C_DeviceInterface& api) {
     return C_SUCCESS;
   };
   api.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
+    counters[OVERLAPS] += is_launching;
     const Mark mark = mark_of(event);
     if (!reached(mark)) stream_of(stream).push([mark] { mark.wait(); });
     return C_SUCCESS;
