@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from paddle_embodied.core.config import DataConfig
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.data import agreement
+from paddle_embodied.data.frame_cache import FrameCache
 from paddle_embodied.data.marks import check_settings, report_marks
 from paddle_embodied.data.sampler import STRETCH
 from paddle_embodied.data.scan import DatasetScan
@@ -16,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _TEXT_SETTINGS = ("instruction", "instruction_key", "advantage_key")
 _CHEAP_KEYFRAME_INTERVAL = 8  # up to this, decoding one frame costs little more than decoding in order
+_LEAST_CHOSEN_WINDOW = 8 * STRETCH  # a smaller one would fill a batch from too few episodes
 _USABLE_SHARE = 0.7  # of the cache. The rest is for eviction in batches, and for clips that reach past their stretch
 
 
@@ -79,7 +82,16 @@ def _columns(keys: Sequence[str], width: int) -> str:
     return f"{brief(keys, 20)} ({width} dimension{'s' * (width != 1)})" if keys else "none"
 
 
-def _cache_warnings(windows: Windows, config: DataConfig) -> list[str]:
+class _CacheFit(NamedTuple):
+    needed: int  # bytes, for all the frames
+    window: int  # the largest shuffle window whose frames it holds
+    interval: int  # between keyframes
+
+    def is_slow(self, cache: FrameCache) -> bool:
+        return 0 < cache.limit < self.needed and self.interval > _CHEAP_KEYFRAME_INTERVAL
+
+
+def _cache_fit(windows: Windows) -> _CacheFit:
     cache, needed, frames = windows.cache, 0, 0
     for part in windows.parts:
         robot = windows.family.robots[part.scan.robot.embodiment]
@@ -87,12 +99,27 @@ def _cache_warnings(windows: Windows, config: DataConfig) -> list[str]:
         count = sum(part.scan.dataset.lengths[episode] for episode in part.episodes)
         needed += count * sum(cache.bytes_a_frame(size, windows.family.resize(robot, name)) for name, size in sizes)
         frames += count
-    interval = max(part.scan.keyframe_interval for part in windows.parts)
-    is_slow_without_cache = cache.limit and interval > _CHEAP_KEYFRAME_INTERVAL
-    if needed <= cache.limit or not (config.shuffle_window or is_slow_without_cache):
-        return []
-    fitting = int(_USABLE_SHARE * cache.limit / (needed / frames)) - 2 * STRETCH * len(windows.parts)
-    if config.shuffle_window and config.shuffle_window <= fitting:
+    fitting = int(_USABLE_SHARE * cache.limit * frames / max(1, needed)) - 2 * STRETCH * len(windows.parts)
+    return _CacheFit(needed, fitting, max(part.scan.keyframe_interval for part in windows.parts))
+
+
+def chosen_shuffle_window(windows: Windows) -> int | None:
+    """For a new run whose frames would mostly be decoded again for each sample."""
+    fit = _cache_fit(windows)
+    if not fit.is_slow(windows.cache) or fit.window < _LEAST_CHOSEN_WINDOW:
+        return None
+    window = fit.window // 100 * 100
+    logger.info(
+        f"The resized frames outgrow the cache, so this run shuffles {window:,} samples at a time. A larger "
+        "data.frame_cache_gb mixes more, and data.shuffle_window=0 shuffles all of them, slowly."
+    )
+    return window
+
+
+def _cache_warnings(windows: Windows, config: DataConfig) -> list[str]:
+    needed, fitting, interval = fit = _cache_fit(windows)
+    is_too_wide = needed > windows.cache.limit and (config.shuffle_window or 0) > fitting
+    if not (is_too_wide if config.shuffle_window else fit.is_slow(windows.cache)):
         return []
     mend = "Raise data.frame_cache_gb"
     if fitting >= 2 * STRETCH:

@@ -1,6 +1,6 @@
 """Frozen encoders' features on disk: one safetensors file for each, named by the encoder and by the input itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +50,9 @@ class FeatureCache:
                 return file.get_tensor("features")
         except (safetensors.SafetensorError, OSError) as error:
             raise UserError(f"{why_unreadable(path, error)}. {_MEND}") from None
+
+    def features_of(self, wanted: Sequence[Pending]) -> list[np.ndarray]:
+        return list(map(self, wanted))
 
     def holds(self, pending: Pending) -> bool:
         """False also for a file that cannot be read, so that it is written again."""

@@ -19,13 +19,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import cv2
+import numpy as np
 
-from paddle_embodied.core.encoders import Encode, Features
+from paddle_embodied.core.encoders import Encode, Pending
 from paddle_embodied.core.errors import UserError, brief
 from paddle_embodied.core.processes import die_with_parent
 from paddle_embodied.core.processors import Batch, Processor
 from paddle_embodied.core.sample import Draw, Sample, SampleSource
+from paddle_embodied.core.trees import leaves
 from paddle_embodied.data.sampler import split_batch
+from paddle_embodied.data.shared_batches import SharedFiles, pack
 from paddle_embodied.transforms.pipeline import Pipeline
 
 Order = Sequence[tuple[int, Draw]]  # the samples of one micro-batch
@@ -43,7 +46,7 @@ class BatchMaker:
     processor: Processor
     pipeline: Pipeline
     augment: bool
-    features: Features | None = None  # for a family with frozen encoders
+    features: Callable[[Sequence[Pending]], Sequence[np.ndarray]] | None = None  # for a family with frozen encoders
 
     def __call__(self, order: Order) -> Batch:
         return self.collate(self.transform(order))
@@ -54,9 +57,15 @@ class BatchMaker:
             for index, draw in order
         ]
 
+    def encoded(self, samples: list[Sample]) -> list[Sample]:
+        if not self.features:
+            return samples
+        pending = leaves([sample.extras for sample in samples], Pending)
+        found = dict(zip(pending, self.features(pending), strict=True))
+        return [Encode(found.__getitem__).apply(sample, None) for sample in samples]
+
     def collate(self, drawn: Sequence[tuple[Sample, Draw]]) -> Batch:
-        samples = [Encode(self.features).apply(sample, None) if self.features else sample for sample, _ in drawn]
-        return self.processor.collate(samples, [draw for _, draw in drawn])
+        return self.processor.collate(self.encoded([sample for sample, _ in drawn]), [draw for _, draw in drawn])
 
 
 @dataclass(frozen=True)
@@ -112,13 +121,14 @@ def load_steps(
     start = multiprocessing.get_context(context), _start_worker, (pickle.dumps(maker), os.getpid())
     pool, waiter = concurrent.futures.ProcessPoolExecutor(workers, *start), _Waiter(timeout or LoadTimeout())
     ahead: collections.deque[dict[concurrent.futures.Future, Order]] = collections.deque()
+    files = SharedFiles()
     try:
         for orders in steps:
-            ahead.append({pool.submit(_make_batch, order): order for order in orders})
+            ahead.append({pool.submit(_make_batch, order, files.next_path()): order for order in orders})
             if len(ahead) > workers + 1:
-                yield waiter.results(ahead.popleft())
+                yield list(map(files.receive, waiter.results(ahead.popleft())))
         while ahead:
-            yield waiter.results(ahead.popleft())
+            yield list(map(files.receive, waiter.results(ahead.popleft())))
     except concurrent.futures.process.BrokenProcessPool:
         raise UserError(
             "A loading worker died. It may have run out of memory: lower --num-workers, or set it to 0 to see the "
@@ -126,6 +136,7 @@ def load_steps(
         ) from None
     finally:
         _stop_workers(pool)
+        files.close()
 
 
 class _Waiter:
@@ -188,6 +199,6 @@ def _start_worker(maker: bytes, parent: int) -> None:
     worker.make_batch = pickle.loads(maker)
 
 
-def _make_batch(order: Order) -> Any:
+def _make_batch(order: Order, path: str | None) -> Any:
     worker: Any = multiprocessing.current_process()
-    return worker.make_batch(order)
+    return pack(worker.make_batch(order), path)

@@ -1,6 +1,6 @@
 """Resizing, padding and augmenting frames. Pixels are RGB in 0..255, as uint8 or float32, shaped [T, H, W, 3]."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -68,6 +68,23 @@ def to_signed(frames: np.ndarray) -> np.ndarray:
     signed = np.multiply(frames, np.float32(2 / 255), dtype=np.float32)
     signed -= 1
     return signed
+
+
+def compact(images: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For `ops.signed_pixels`: all in the narrowest type that holds them exactly.
+
+    That is uint8, or int16 steps from the middle grey for resized frames, or else float32 in -1..1.
+    """
+    if all(image.dtype == np.uint8 for image in images):
+        return list(images)
+    steps = []
+    for image in images:
+        exact = np.multiply(image, PIXEL_STEPS, dtype=np.float32)
+        exact -= 128 * PIXEL_STEPS
+        steps.append(exact.astype(np.int16))
+        if not np.array_equal(steps[-1], exact):
+            return list(map(to_signed, images))
+    return steps
 
 
 def patchify(images: np.ndarray, patch: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from paddle_embodied import UserError, load_config
+from paddle_embodied import UserError, load_config, train
 from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.core.sample import Draw
 from paddle_embodied.data import handles, summaries, video
@@ -69,6 +69,23 @@ def test_with_a_window_a_small_cache_decodes_each_frame_about_once(tmp_path, cac
     assert [spelled(sample.images[FRONT][0])[:2] for sample in samples(data, order)] == [divmod(i, 256) for i in order]
     assert len(decoded) <= 1.25 * 2560
     assert sum(file.stat().st_size for file in (cache / "frames").glob("*/*/*")) <= 8e6
+
+
+def test_a_new_run_picks_its_window_and_a_resumed_one_keeps_it(tmp_path, cache):
+    path = write(record("v3", [256] * 12, keyframes=250), tmp_path / "data")
+    small = ["model.vision.patch=16", "model.vision.image_size=64", "data.frame_cache_gb=0.018"]
+
+    def window_of(name, *settings, **flags):
+        flags |= {"dataset_path": path, "per_device_batch_size": 1, "num_workers": 0, "output_dir": tmp_path / name}
+        folder = train(load_config("pi05_tiny", *small, *settings, **{"train_iters": 1} | flags)).folder
+        return json.loads((folder / "run.json").read_text())["data"]["shuffle_window"]
+
+    chosen = window_of("chosen")
+    assert 1000 <= chosen < 3072
+    assert window_of("chosen", "data.frame_cache_gb=1", resume=True, train_iters=2) == chosen
+    assert window_of("whole", "data.shuffle_window=0") == 0
+    assert window_of("roomy", "data.frame_cache_gb=1") is None
+    assert window_of("roomy", resume=True, train_iters=2) is None
 
 
 def test_jpeg_frames_are_the_same_whether_or_not_they_are_cached(tmp_path, cache):

@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,6 +159,31 @@ class Moody:
         if order == "raise":
             raise UserError("frame 3 is broken")
         return os._exit(1) if order == "die" else order
+
+
+def large_batch(order):
+    values = np.random.default_rng(order).integers(0, 255, (301, 333), np.uint8)
+    return {"whole": values, "columns": values.T, "strided": values[::2], "wide": values / 2, "none": values[:0]}
+
+
+def test_large_arrays_arrive_through_shared_memory_and_leave_nothing_open():
+    before = len(os.listdir("/proc/self/fd"))
+    steps = list(load_steps(large_batch, [[step, step + 100] for step in range(6)], 2, "fork"))
+    for step, batches in enumerate(steps):
+        np.testing.assert_equal(batches, [large_batch(step), large_batch(step + 100)])
+    assert Path("/proc/self/maps").read_text().count("memfd:batch") == 12 and steps[0][0]["whole"].flags.writeable
+    del steps, batches
+    assert "memfd:batch" not in Path("/proc/self/maps").read_text()
+    assert len(os.listdir("/proc/self/fd")) < before + 12
+
+
+def test_the_memory_of_a_dropped_batch_is_used_again_and_that_of_a_kept_one_is_not():
+    places, kept = set(), {}
+    for step, (batch,) in enumerate(load_steps(large_batch, [[step] for step in range(30)], 1, "fork")):
+        np.testing.assert_equal(batch, large_batch(step))
+        places.add(batch["whole"].ctypes.data)
+        kept.setdefault("part", batch["wide"][5:9])
+    assert len(places) < 8 and (kept["part"] == large_batch(0)["wide"][5:9]).all()
 
 
 @pytest.mark.parametrize(("order", "message"), [("raise", "frame 3 is broken"), ("die", "worker died")])
