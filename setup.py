@@ -13,7 +13,7 @@ CLIENT = [
     "msgpack>=1,<2",
     "jinja2>=3.1.6,<4",
     "tqdm>=4.66,<5",
-    "pillow>=10,<14",
+    "pillow>=10.1,<14",
     "typing_extensions>=4.4,<5",
     "scipy>=1.10,<2",  # RoboTwin pins 1.10
 ]
@@ -25,7 +25,7 @@ TRAINING = [
     "pyarrow>=17,<28",
     "h5py>=3.10,<4",
     "tokenizers>=0.21,<1",
-    "huggingface_hub>=0.30,<3",
+    "huggingface_hub>=0.34,<3",
     "filelock>=3.13,<5",
     "psutil>=5.9,<8",
     "ftfy>=6.1,<7",

@@ -1,6 +1,6 @@
 # FastWAM at its published size, with its authors' recipe. Start from FastWAM's weights with
 # --pretrained-checkpoint lerobot/fastwam_base, or from plain Wan with Wan-AI/Wan2.2-TI2V-5B.
-# It fits 8 devices of 80 GB with --sharding-stage 2 --recompute.
+# It fits 8 devices of 80 GB.
 model:
   model_type: fastwam
   tokenizer: google/umt5-xxl
@@ -14,3 +14,4 @@ training:
   min_lr: 1e-6
   save_interval: 2000
   dtype: bfloat16
+  sharding_stage: 2

@@ -1,5 +1,5 @@
 # The future video is generated first, and actions are inferred from it.
-# It fits 8 devices of 80 GB with --sharding-stage 2 --recompute.
+# It fits 8 devices of 80 GB with --recompute.
 base: fastwam
 model:
   variant: idm

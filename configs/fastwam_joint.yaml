@@ -1,5 +1,5 @@
 # Actions see the future video while it is denoised.
-# It fits 8 devices of 80 GB with --sharding-stage 2 --recompute.
+# It fits 8 devices of 80 GB with --recompute.
 base: fastwam
 model:
   variant: joint

@@ -1,6 +1,6 @@
 # The authors' LIBERO recipe in full. It keeps their scaling and views even when the starting weights have others.
 # Their data has a gripper of 0 closed and 1 open, which `eval` sees in the statistics.
-# It fits 8 devices of 80 GB with --sharding-stage 2 --recompute.
+# It fits 8 devices of 80 GB with --recompute.
 base: fastwam_libero
 model:
   view_size: [224, 224]

@@ -1,5 +1,5 @@
 # The authors' RoboTwin recipe in full. It keeps their clipping even when the starting weights have none.
-# It fits 8 devices of 80 GB with --sharding-stage 2 --recompute.
+# It fits 8 devices of 80 GB with --recompute.
 base: fastwam_robotwin
 model:
   scaled_limit: 5

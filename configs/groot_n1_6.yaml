@@ -6,7 +6,7 @@ model:
   embodiment: {horizon: 16}
 training:
   train_iters: 10000
-  per_device_batch_size: 16
+  per_device_batch_size: 64
   lr_base: 1.0e-4
   lr_decay_style: cosine
   lr_warmup_iters: 500

@@ -1,5 +1,5 @@
 # π0.5 at its published size. Start from its weights with --pretrained-checkpoint lerobot/pi05_base.
-# It fits 8 devices of 80 GB with --sharding-stage 2.
+# It fits 8 devices of 80 GB.
 model:
   model_type: pi05
   tokenizer: google/paligemma-3b-pt-224
@@ -13,3 +13,4 @@ training:
   min_lr: 2.5e-6
   save_interval: 5000
   dtype: bfloat16
+  sharding_stage: 2

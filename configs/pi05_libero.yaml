@@ -1,5 +1,5 @@
 # openpi's `pi05_libero` recipe. docs/models/pi05.md says where it differs.
-# It fits 8 devices of 80 GB with --sharding-stage 2.
+# It fits 8 devices of 80 GB.
 base: pi05
 model:
   action_horizon: 10

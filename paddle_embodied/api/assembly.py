@@ -55,6 +55,7 @@ from paddle_embodied.data.windows import Windows
 from paddle_embodied.distributed.comm.world import World, world
 from paddle_embodied.distributed.sharding.labels import replicate_batch
 from paddle_embodied.distributed.sharding.models import shard
+from paddle_embodied.nn.layers import narrow_parameters
 from paddle_embodied.nn.lora import add_adapters
 from paddle_embodied.ops import devices
 from paddle_embodied.ops.arrays import upload_ahead
@@ -77,11 +78,11 @@ def assemble(asked: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     """Call it on every rank. Whatever can be refused is refused before any weights are read."""
     ranks = world()
     config, origin = _start(asked, folder, ranks)
-    training = config.training
+    training = config.training.with_dtype(_prepared_device(config.training).prefers_bfloat16())
+    config = dataclasses.replace(config, training=training)
     trainer_class = TRAINERS[training.trainer_type]
     preparing.state_rules(training)  # an unknown optimizer or option is refused now
     mesh = ranks.mesh(training.hsdp_shard_size)
-    _prepare_device(training)
     data = open_run_data(config, tokenizer, origin, is_first=ranks.rank == 0)
     warn_of_unused_settings(asked, training, validates=bool(data.held_out))
     policy = trainable_policy(data.family, training)
@@ -115,7 +116,7 @@ def warn_of_unused_settings(asked: RunConfig, training: TrainingConfig, validate
         logger.warning(sentence)
 
 
-def _prepare_device(training: TrainingConfig) -> None:
+def _prepared_device(training: TrainingConfig) -> devices.Device:
     device = devices.select(training.device)
     if training.cuda_graphs:
         require(device.has_graphs, f"--cuda-graphs needs a GPU, and this run is on {device.name}. Leave it out.")
@@ -123,6 +124,9 @@ def _prepare_device(training: TrainingConfig) -> None:
         device.make_deterministic()
     if training.dtype == "bfloat16" and device.is_accelerator and not device.has_bfloat16():
         logger.warning(f"{device.name} has no bfloat16 products. Weights are stored in it, and computed in float32.")
+    if training.device == "auto" and (advice := devices.unused_gpu()):
+        logger.warning(f"{advice} To train on the CPU without this warning, give --device cpu.")
+    return device
 
 
 def _start(asked: RunConfig, folder: Path, ranks: World) -> tuple[RunConfig, Origin]:
@@ -182,14 +186,14 @@ class Batches:
     cache: FeatureCache | None  # of the encoders' features
 
     def maker(self, source: SampleSource, is_training: bool) -> BatchMaker:
-        features = (self.cache or self.encoders.features) if self.encoders else None
+        features = (self.cache or self.encoders).features_of if self.encoders else None
         augment = is_training and self.data.config.data.augment
         return BatchMaker(source, self.data.processor, self.pipeline, augment, features)
 
 
 def _open_batches(data: RunData, origin: Origin) -> Batches:
     pipeline = Pipeline(data.family, data.statistics, augmentation=data.config.data.augmentation)
-    encoders = Encoders(data.family)
+    encoders = Encoders(data.family, dtype=data.config.training.dtype)
     if origin.resumed:
         encoders.locate_as_in(origin.resumed.path)
     if origin.folder and (changed := encoders.changed_since(origin.folder)):
@@ -210,7 +214,8 @@ def _open_batches(data: RunData, origin: Origin) -> Batches:
 
 def _shard(policy: Any, matched: Matched | None, training: TrainingConfig, mesh: Any) -> Any:
     """Returns the sharded optimizer. Each rank reads and keeps only the weights that its stage gives it."""
-    stage = preparing.sharding_stage(policy, training, mesh)
+    narrow = narrow_parameters(policy) if devices.current().prefers_bfloat16() else ()
+    stage = preparing.sharding_stage(policy, training, mesh, narrow)
     source = policies.first_weights(matched, training.seed)
     return shard([policy], preparing.build_optimizer(policy, training), stage, mesh, source)
 

@@ -34,7 +34,7 @@ from paddle_embodied.core.settings import build
 from paddle_embodied.data import opening
 from paddle_embodied.data.chains import Chain, chained, episodes_in
 from paddle_embodied.data.dataset import Dataset
-from paddle_embodied.data.description import report_inputs, report_warnings
+from paddle_embodied.data.description import chosen_shuffle_window, report_inputs, report_warnings
 from paddle_embodied.data.frame_cache import FrameCache
 from paddle_embodied.data.held_out import Split, split_parts
 from paddle_embodied.data.limits import check_limits
@@ -103,7 +103,7 @@ class RunData:
 
     def sampler(self, batch_size: int, offset: int = 0) -> Sampler:
         """The order of the training samples. `offset` is as `Sampler` has it."""
-        training, window = self.config.training, self.config.data.shuffle_window
+        training, window = self.config.training, self.config.data.shuffle_window or None
         episodes = episodes_in(self.train)
         require(
             window is None or (training.sampler_shuffle and episodes),
@@ -209,7 +209,10 @@ def _open_episodes(asked: RunConfig, tokenizer: Any, origin: Origin, is_first: b
     model = _measured(planned, matches, train_parts, config, origin, given_model_settings(asked))
     processor = model.episodes
     cache_settings = config.data.frame_cache_gb, config.data.jpeg_quality
-    cache = FrameCache(*cache_settings, evicts=config.data.shuffle_window is not None)
+    if config.data.shuffle_window is None and config.training.sampler_shuffle and not origin.resumed:
+        window = chosen_shuffle_window(Windows(train_parts, processor, FrameCache(*cache_settings)))
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, shuffle_window=window))
+    cache = FrameCache(*cache_settings, evicts=bool(config.data.shuffle_window))
     if is_first:
         cache.make_room([part.scan.key for part in train_parts])
     train_parts, held_parts = ([_with_marks(part, processor) for part in parts] for parts in (train_parts, held_parts))

@@ -33,7 +33,8 @@ def _collective_error(ranks: World, kind: str) -> float:
     if kind == "broadcast":
         group.broadcast(flat)
     else:
-        flat = getattr(group, f"start_{kind}")(flat)()
+        own = [group.part(flat, group.index)] * (kind == "all_gather")
+        flat = getattr(group, f"start_{kind}")(flat, *own)()
     wanted = {"broadcast": 1, "all_gather": np.arange(1, count + 1).repeat(4)}.get(kind, count * (count + 1) / 2)
     return max(ranks.all_gather_object(kind, float(np.abs(to_array(flat) - wanted).max())))
 
@@ -91,6 +92,8 @@ def diagnose(choice: str = "auto") -> Iterator[Finding]:
     yield Finding("paddle", f"{paddle.__version__} on {device.name}")
     if device.is_accelerator:
         yield Finding("devices", f"{device.count()} of the kind {device.kind}")
+    elif advice := devices.unused_gpu():
+        yield Finding("devices", advice)
     versions = {item.name: item.version for item in importlib.metadata.distributions()}
     yield Finding("packages", ", ".join(f"{name} {versions.get(name, 'absent')}" for name in _PACKAGES))
     yield Finding("matrix rate", f"{_matrix_rate():.0f} GFLOP/s in float32 on each rank")

@@ -29,7 +29,8 @@ from paddle_embodied.ops.graphs import shapes_of
 from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 
-_BFLOAT16_KERNELS = ("linear_forward", "attention_forward", "activation")  # whose inputs and results autocast narrows
+# Autocast narrows the inputs and the results of these.
+_BFLOAT16_KERNELS = ("linear_forward", "attention_forward", "activation", "norm_forward", "residual_forward")
 _SILU = list(ACTIVATIONS).index("silu")
 _INSTRUCTION = "pick up the black bowl next to the plate and place it on the stove"
 _STEPS_LEFT = range(100_000, 100_128)  # far from the end of an episode. A clip's length may depend on them
@@ -118,14 +119,15 @@ class _SavedTensors:
 
 class _ActivationCounter:
     def __init__(self, weights: Tensor, on_accelerator: bool, in_bfloat16: bool) -> None:
-        self.weights, self.on_accelerator, self.in_bfloat16 = weights.data_ptr(), on_accelerator, in_bfloat16
+        self.on_accelerator, self.in_bfloat16 = on_accelerator, in_bfloat16
+        self.weights = {weights.data_ptr(): weights}  # and copies of their rows, which do not grow with the batch
         self.saved = _SavedTensors()
         self.blocks: dict[Any, tuple[Any, int]] = {}
-        self.in_blocks = self.largest_block = 0
+        self.in_blocks = self.largest_block = self.frozen_peak = 0
 
     def save(self, tensor: Tensor) -> _Receipt:
         receipt = _Receipt(tensor.data_ptr() if internals.has_memory(tensor) else 0)
-        if receipt.address not in (0, self.weights):
+        if receipt.address and receipt.address not in self.weights:
             self.saved.tensors[receipt.address] = tensor.detach()
             self.saved.receipts.add(receipt)
         return receipt
@@ -133,6 +135,8 @@ class _ActivationCounter:
     def note_kernel(self, name: str, *arguments: Any) -> None:
         """Works out, from a call of one of our CPU kernels, what an accelerator would save in its place."""
         tensors = [item for item in arguments if isinstance(item, Tensor)]
+        if name == "pick_rows" and tensors[0].data_ptr() in self.weights:
+            self.weights[tensors[1].data_ptr()] = tensors[1].detach()
         if not self.on_accelerator or not tensors:
             return
         if self.in_bfloat16 and name in _BFLOAT16_KERNELS:
@@ -141,10 +145,9 @@ class _ActivationCounter:
         if x.stop_gradient:
             return
         is_narrow = x.data_ptr() in self.saved.narrow
-        if name == "activation" and arguments[1] is not None and arguments[-1] != _SILU:  # it has no fused gate
+        has_unfused_gate = name == "activation" and arguments[1] is not None and arguments[-1] != _SILU
+        if has_unfused_gate or (name == "norm_forward" and arguments[3] is not None):  # a product saves its factor
             self.saved.extra += _bytes(x) // (1 + is_narrow)
-        elif name == "norm_forward" and is_narrow and arguments[3] is None:  # a fused norm widens its input
-            self.saved.extra += _bytes(x) // 2
         elif name == "dropout":  # a mask of one byte for each value
             self.saved.extra += _bytes(x) // 4
 
@@ -164,7 +167,10 @@ class _ActivationCounter:
         if key not in self.blocks:
             outside, self.saved = self.saved, _SavedTensors()
             self.blocks[key] = forward(*args, **kwargs), self.saved.size(still_held=True)
-            self.largest_block = max(self.largest_block, self.saved.size())
+            if self.blocks[key][1]:
+                self.largest_block = max(self.largest_block, self.saved.size())
+            else:  # no gradient passes it, so it runs only beside what was kept before it
+                self.frozen_peak = max(self.frozen_peak, self.in_blocks + outside.size(True) + self.saved.size())
             self.saved = outside
         outputs, size = self.blocks[key]
         self.in_blocks += _bytes(inputs[0]) if is_recomputed and size else size
@@ -192,5 +198,10 @@ def measure_activations(
         native.skipping_kernels(counter.note_kernel),
         paddle.autograd.saved_tensors_hooks(counter.save, lambda _: None),
     ):
-        policy(to_tensors(batch))
-    return Activations(counter.in_blocks + counter.saved.size(), counter.largest_block)
+        sums = policy(to_tensors(batch))  # which hold what is saved
+        kept = counter.in_blocks + counter.saved.size(still_held=on_accelerator)
+    del sums
+    if on_accelerator:  # this batch, the one that is sent ahead, and their pixels as floats
+        sent = sum(array.nbytes * 2 + array.size * 4 * (array.itemsize < 4) for array in leaves(batch, np.ndarray))
+        kept, counter.frozen_peak = kept + sent, counter.frozen_peak + sent
+    return Activations(kept, max(counter.largest_block, counter.frozen_peak - kept))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,17 +28,21 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 RECORD = "encoders.json"
 MEMO_BYTES = 1 << 28  # recent features stay in memory, since prompts recur and small datasets come round again
+_MOST_DRAWN = 1 << 22  # values of a stand-in weight. A larger one repeats one row, or umT5 would take minutes
 
 
 class Encoders(Mapping[str, Any]):
     """Each encoder's layer by name, loaded when it is first asked for.
 
     With `saved`, one of our checkpoints or exports, they are the encoders that it was trained with. Without a
-    `placement` they are float32, so that training gets the same features with and without a cache.
+    `placement` they are for a training run of that `dtype`, which on a CPU leaves them float32.
     """
 
-    def __init__(self, model: Model, saved: Path | None = None, placement: "Placement | None" = None) -> None:
+    def __init__(
+        self, model: Model, saved: Path | None = None, placement: "Placement | None" = None, dtype: str = "float32"
+    ) -> None:
         self.described, self.saved, self._placement = dict(model.encoders), saved, placement
+        self._dtype = dtype
         self._records = _read_records(saved) if saved and self.described else {}
         self._layers: dict[str, Any] = {}
         self._memo: collections.OrderedDict[tuple[str, str], np.ndarray] = collections.OrderedDict()
@@ -63,7 +67,7 @@ class Encoders(Mapping[str, Any]):
     def _layer(self, name: str) -> Any:
         if name not in self._layers:
             layer, read = self._open(name)
-            self.placement.fill(layer, read)
+            self.placement.fill(layer, read, on_host=self._is_served and self.described[name].is_seldom_needed)
             for parameter in layer.parameters():
                 parameter.stop_gradient = True
             self._layers[name] = layer
@@ -73,7 +77,9 @@ class Encoders(Mapping[str, Any]):
     def placement(self) -> "Placement":
         from paddle_embodied.api.placing import Placement
 
-        self._placement = self._placement or Placement.choose(dtype="float32")
+        if self._placement is None:
+            found = Placement.choose()
+            self._placement = found if self._dtype == "bfloat16" else Placement(found.device, "float32")
         return self._placement
 
     def load(self) -> None:
@@ -82,22 +88,33 @@ class Encoders(Mapping[str, Any]):
             self._layer(name)
 
     def features(self, pending: Pending) -> np.ndarray:
-        key = pending.encoder, pending.key
-        if key in self._memo and pending.encoder not in self._lent:
-            self._memo.move_to_end(key)
-            return self._memo[key]
-        import paddle
+        return self.features_of([pending])[0]
 
-        with paddle.no_grad(), self.placement.computing():
-            encoded = self.described[pending.encoder].encode(self._layer(pending.encoder), pending.inputs)
-            features = np.ascontiguousarray(encoded.astype("float32").contiguous().cpu().numpy())
-        if pending.encoder in self._lent:
-            return features
-        self._memo[key] = features
-        self._memo_bytes += features.nbytes
+    def features_of(self, wanted: Sequence[Pending]) -> list[np.ndarray]:
+        inputs = {(item.encoder, item.key): item.inputs for item in wanted}
+        found = {key: self._memo[key] for key in inputs if key in self._memo and key[0] not in self._lent}
+        for name in self:
+            new = {key: inputs[key] for key in inputs if key[0] == name and key not in found}
+            found |= zip(new, self._encode(name, list(new.values())) if new else (), strict=True)
+        for key, features in found.items():
+            self._memo_bytes += 0 if key in self._memo else features.nbytes
+            self._memo[key] = features
+            self._memo.move_to_end(key)
         while self._memo_bytes > MEMO_BYTES:
             self._memo_bytes -= self._memo.popitem(last=False)[1].nbytes
-        return features
+        return [found[item.encoder, item.key] for item in wanted]
+
+    def _encode(self, name: str, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """A CPU gains nothing from a batch, and one input at a time gives the very bits that a cache holds."""
+        import paddle
+
+        encoder, layer = self.described[name], self._layer(name)
+        with paddle.no_grad(), self.placement.computing():
+            if self.placement.device.is_accelerator:
+                encoded = list(encoder.encode_batch(layer, inputs))  # all launched before the host waits for one
+            else:
+                encoded = [encoder.encode(layer, item) for item in inputs]
+            return [np.ascontiguousarray(item.astype("float32").contiguous().cpu().numpy()) for item in encoded]
 
     def forget(self) -> None:
         """Drops the recent features."""
@@ -203,5 +220,6 @@ def _stand_in(name: str, upstream: Upstream, shape: list[int]) -> np.ndarray:
     """A weight that depends on its name alone and keeps the scale of its input, for an encoder without files."""
     if sum(size > 1 for size in upstream.shape) <= 1:
         return np.full(shape, not name.endswith("bias"), np.float32)
-    values = seeded(name).standard_normal(shape, np.float32)
-    return values * np.float32(math.prod(upstream.shape[1:]) ** -0.5)
+    drawn = shape if math.prod(shape) <= _MOST_DRAWN else shape[1:]
+    values = seeded(name).standard_normal(drawn, np.float32) * np.float32(math.prod(upstream.shape[1:]) ** -0.5)
+    return np.broadcast_to(values, shape)

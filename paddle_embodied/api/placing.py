@@ -1,6 +1,7 @@
 """Where a policy that only acts is computed, and in which type its weights are kept."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from paddle import nn
+import paddle
+from paddle import Tensor, nn
 
 from paddle_embodied.core import paths
 from paddle_embodied.core.errors import UserError, unknown
-from paddle_embodied.nn.layers import Embedding, Linear
+from paddle_embodied.nn.layers import Embedding, Linear, narrow_parameters, stack_siblings
 from paddle_embodied.nn.time_cache import TimeCache
 from paddle_embodied.ops import arrays, checklist, devices, internals, precision
 from paddle_embodied.ops.cpu.products import SCALES, quantized
@@ -35,7 +37,7 @@ class Placement:
         if dtype == "int8" and found.is_accelerator:
             raise UserError(f"--dtype int8 is for a CPU. On {found.name} use bfloat16, or add --device cpu.")
         with found.in_use():
-            default = "bfloat16" if found.is_accelerator and found.has_bfloat16() else "float32"
+            default = "bfloat16" if found.prefers_bfloat16() else "float32"
         return Placement(found, dtype or default)
 
     def computing(self) -> AbstractContextManager[Any]:
@@ -59,25 +61,52 @@ class Placement:
         """Now, so that the first request does not wait for it."""
         if self.device.is_accelerator:
             with self.device.in_use():
-                checklist.check_fused_operations()
+                checklist.check_fused_operations(backward=False)
 
-    def fill(self, layer: nn.Layer, read: Callable[[str], Any], float32: Iterable[str] = ()) -> None:
-        """Gives a lazily built layer its weights. Norms and biases stay float32. The host narrows the rest."""
-        float32 = list(float32)
+    def fill(
+        self, layer: nn.Layer, read: Callable[[str], Any], float32: Iterable[str] = (), on_host: bool = False
+    ) -> None:
+        """Gives a lazily built layer its weights. The host narrows them, but for a CPU's norms and biases.
+
+        With `on_host`, each of its layers has its weights on an accelerator only while it runs.
+        """
+        float32, on_host = list(float32), on_host and self.device.is_accelerator
         parts = {
             f"{name}.weight": part for name, part in layer.named_sublayers() if isinstance(part, Linear | Embedding)
         }
-        with self.device.in_use():
+        narrow = narrow_parameters(layer) if self.device.is_accelerator else parts
+        with (devices.find("cpu") if on_host else self.device).in_use():
             for name, parameter in layer.named_parameters():
                 values = np.asarray(read(name))
+                rows = values[:1] if values.ndim > 1 and not values.strides[0] else values  # a repeated row goes once
                 is_video_kernel = values.ndim == 5 and self.device.is_accelerator  # a CPU has no bfloat16 convolution
                 is_wide_linear = isinstance(parts.get(name), Linear) and min(values.shape) >= _LEAST_QUANTIZED
                 if self.dtype == "int8" and is_wide_linear:
-                    values, scales = quantized(values)
+                    rows, scales = quantized(rows)
                     setattr(parameter, SCALES, arrays.to_tensor(scales))
-                elif is_video_kernel or (name in parts and not any(paths.is_under(name, path) for path in float32)):
-                    values = values.astype(_TYPES[self.dtype], copy=False)
-                internals.become(parameter, arrays.to_tensor(values))
+                elif is_video_kernel or (name in narrow and not any(paths.is_under(name, path) for path in float32)):
+                    rows = rows.astype(_TYPES[self.dtype], copy=False)
+                tensor = arrays.to_tensor(np.ascontiguousarray(rows))
+                is_whole = rows.shape == values.shape
+                internals.become(parameter, tensor if is_whole else tensor.expand(values.shape).contiguous())
+            if self.device.is_accelerator and not on_host:
+                stack_siblings(layer)
+        for part in layer.sublayers(include_self=True) if on_host else ():
+            if own := part.parameters(include_sublayers=False):
+                part.forward = functools.partial(_with_weights_uploaded, part.forward, own)
         if self.device.may_autocast(self.dtype):
             precision.keep_in_float32(layer, float32)
         layer.eval()
+
+
+def _with_weights_uploaded(forward: Callable[..., Any], parameters: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    with precision.in_float32():  # autocast would widen what is on the host
+        kept = [internals.own_view(parameter) for parameter in parameters]
+        uploaded = [values.to(paddle.get_device()) for values in kept]
+    try:
+        for parameter, values in zip(parameters, uploaded, strict=True):
+            internals.become(parameter, values)
+        return forward(*args, **kwargs)
+    finally:
+        for parameter, values in zip(parameters, kept, strict=True):
+            internals.become(parameter, values)

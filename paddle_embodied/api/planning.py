@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import readings_of, robots_of, scan_datasets
 from paddle_embodied.distributed.sharding.partition import BucketPlan, find_units, plan_buckets
+from paddle_embodied.nn.layers import narrow_parameters
 from paddle_embodied.ops import devices
 from paddle_embodied.training.preparing import recomputed_layers, sharding_stage, state_rules
 
@@ -78,16 +81,22 @@ def _check_pretrained(name: str, origin: Origin, policy: Any, model: Model) -> s
     return f"{name} fits, and gives {len(matched.found):,} of the model's {len(matched.shapes):,} tensors."
 
 
-def _encoder_bytes(family: Model, config: RunConfig) -> int:
+def _encoder_bytes(family: Model, config: RunConfig, on_accelerator: bool) -> int:
     if getattr(config.data, "feature_cache", None):
         return 0
     with paddle.LazyGuard():
         layers = [encoder.build() for encoder in family.encoders.values()]
-    return sum(4 * math.prod(parameter.shape) for layer in layers for parameter in layer.parameters())
+    width = 2 if on_accelerator and config.training.dtype == "bfloat16" else 4
+    return sum(width * math.prod(parameter.shape) for layer in layers for parameter in layer.parameters())
 
 
 def _width(plan: BucketPlan) -> int:
     return 4 if plan.dtype == "float32" else 2
+
+
+def _has_narrow(plans: Sequence[BucketPlan]) -> bool:
+    """Gradients are then reduced after every micro-batch, at any stage."""
+    return any(plan.trainable and plan.parameter_dtype == "bfloat16" for plan in plans)
 
 
 def state_bytes(plans: Sequence[BucketPlan], stage: int, shards: int, slots: int) -> float:
@@ -116,30 +125,32 @@ def accelerator_peak(
     in_use: dict[Any, float] = collections.defaultdict(float)  # by unit, or by bucket outside the units
     for index, plan in enumerate(plans):
         width, size, parts = _width(plan), plan.elements, shards if stage else 1
+        computed = 4 if plan.parameter_dtype == "float32" else 2
         is_sharded = stage == 3 and plan.unit is not None
         held += 0 if is_sharded else width * size
         if plan.trainable:
             has_masters = plan.unit is not None
             held += 4 * (has_masters + slots) * size / parts
-            gradients += 4 * size / (1 if accumulates and stage < 2 else parts)
-            in_use[plan.unit or index] += (4 + width) * size  # its gradients, and the buffer that sends them
+            gradients += 4 * size / (1 if accumulates and stage < 2 and not _has_narrow(plans) else parts)
+            in_use[plan.unit or index] += (computed + width) * size  # its gradients, and the buffer that sends them
         elif is_sharded:
             held += width * size / shards
-        if plan.unit is not None:  # its weights in float32, and at stage 3 those of the next unit on their way
-            in_use[plan.unit] += (4 + width * is_sharded) * size
-    passing = activations + gradients if accumulates else max(activations, gradients)
-    return held + passing + max(in_use.values())
+        if plan.on_demand:  # its weights, and at stage 3 those of the next unit on their way
+            in_use[plan.unit] += (computed + width * is_sharded) * size
+    usual, largest = statistics.median(in_use.values()), max(in_use.values())  # as of an embedding, at the end
+    return held + max(activations + gradients * accumulates + usual, gradients + largest)
 
 
 def sent_bytes(plans: Sequence[BucketPlan], stage: int, shards: int, ranks: int, micro_batches: int) -> float:
     total, share, copies = 0.0, (shards - 1) / shards, ranks // shards
+    passes = micro_batches if stage >= 2 or _has_narrow(plans) else 1
     for plan in plans:
         size, is_sharded = plan.elements * _width(plan), stage == 3 and plan.unit is not None
         if stage == 0:
-            total += 2 * size * (ranks - 1) / ranks * plan.trainable
+            total += 2 * size * (ranks - 1) / ranks * plan.trainable * passes
             continue
         total += size * share * (2 * micro_batches if is_sharded else plan.trainable)
-        reductions = size * share * (micro_batches if stage >= 2 else 1)
+        reductions = size * share * passes
         total += plan.trainable * (reductions + 2 * 4 * plan.elements / shards * (copies - 1) / copies)
     return total
 
@@ -147,6 +158,7 @@ def sent_bytes(plans: Sequence[BucketPlan], stage: int, shards: int, ranks: int,
 def dry_run(config: RunConfig, ranks: int) -> list[str]:
     """`--device` need not be present, so that a run can be planned on another machine."""
     kind = devices.kind_of(config.training.device)
+    config = dataclasses.replace(config, training=config.training.with_dtype(kind != "cpu"))
     with devices.find("cpu").in_use():
         return _plan(config, ranks, kind)
 
@@ -159,7 +171,8 @@ def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
     family, batch = _model_and_batch(config, origin)
     policy = trainable_policy(family, training)
     start = [_check_pretrained(name, origin, policy, family)] if (name := training.pretrained_checkpoint) else []
-    parameters, stage = dict(policy.named_parameters()), sharding_stage(policy, training, None)
+    parameters = dict(policy.named_parameters())
+    stage = sharding_stage(policy, training, None, narrow_parameters(policy) if on_accelerator else ())
     units, shards = find_units(policy, stage.units), training.hsdp_shard_size or ranks
     require(ranks % shards == 0, f"--hsdp-shard-size {shards} must divide the {ranks} ranks. Give --nproc.")
     slots = sum(len(rule.slots) for rule in state_rules(training))
@@ -169,7 +182,7 @@ def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
     each = Activations(0, 0)
     if batch:
         each = measure_activations(policy, batch, recomputed_layers(policy, training), on_accelerator, training.dtype)
-    activations, encoders = samples * sum(each), _encoder_bytes(family, config)
+    activations, encoders = samples * sum(each), _encoder_bytes(family, config, on_accelerator)
     lines = [_row(["stage", "memory a rank", "state", "activations", "encoders", "sent a step"])]
     for level in range(4 if ranks > 1 else 1):
         plans = plan_buckets(policy, parameters, units, stage, level)

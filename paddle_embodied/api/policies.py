@@ -192,11 +192,17 @@ def make_runner(
     with explaining_memory(placement.device.name, lambda: serving_advice(placement.dtype)):
         policy = load_network(origin, model, encoders)
     placement.check_fused_operations()
-    request, replayed = origin.request, ReplayedSampling(policy.predict)
+    request, replayed = origin.request, ReplayedSampling(policy)
     if cuda_graphs:
         policy.predict = replayed
     computing = placement.serving(on_change=replayed.forget)
-    return PolicyRunner(policy, model, pipeline, seed, request.robot.embodiment, computing, request.model, origin.name)
+    embodiment = request.robot.embodiment
+    runner = PolicyRunner(policy, model, pipeline, seed, embodiment, computing, request.model, origin.name)
+    for other_seed in range(2 * cuda_graphs):  # a graph is recorded from two requests that differ
+        twin = runner.session()
+        twin.reset(other_seed)
+        twin.warm_up()
+    return runner
 
 
 def load_policy(

@@ -73,6 +73,7 @@ def precompute(config: RunConfig, tokenizer: Any = None) -> Filled:
 
 
 def _fill(config: RunConfig, tokenizer: Any, ranks: Any) -> Filled:
+    from paddle_embodied.ops import devices
     from paddle_embodied.training.stopping import StopRequest
 
     if not isinstance(config.data, EncodedDataConfig):
@@ -84,7 +85,7 @@ def _fill(config: RunConfig, tokenizer: Any, ranks: Any) -> Filled:
     sources = [item for item in (data.train, data.held_out) if isinstance(item, Windows)]
     require(sources, f"{config.model.model_type} does not learn from robot episodes, which `precompute` needs.")
     source = _EveryWindow([part for item in sources for part in item.parts], sources[0].family, sources[0].cache)
-    encoders = Encoders(data.family)
+    encoders = Encoders(data.family, dtype=training.with_dtype(devices.current().prefers_bfloat16()).dtype)
     cache = encoders.cache(folder)
     missing = _Missing(BatchMaker(source, data.processor, Pipeline(data.family, data.statistics), False), cache)
     total, stride = len(source), ROUND * ranks.size

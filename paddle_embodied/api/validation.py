@@ -10,7 +10,7 @@ import numpy as np
 
 from paddle_embodied.core import advantage
 from paddle_embodied.core.config import TrainingConfig
-from paddle_embodied.core.encoders import Encode, Pending
+from paddle_embodied.core.encoders import Pending
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Draw
@@ -99,13 +99,12 @@ def preview_hooks(policy: Any, maker: BatchMaker, config: TrainingConfig, folder
 
 def _examples(maker: BatchMaker) -> list[Example]:
     """The costliest sample of each stretch of the data, among a few, since one near an episode's end may be short."""
-    assert maker.features is not None
     draw, examples = Draw(0, 0), []
     for stretch in np.linspace(0, len(maker.source) - 1, 8 * EXAMPLES).astype(int).reshape(EXAMPLES, -1).tolist():
         index = max(stretch, key=lambda index: maker.source.cost(index, draw))
         [(sample, _)] = maker.transform([(index, draw)])
         clips = [pending.inputs for pending in leaves(sample.extras, Pending) if pending.encoder == "vae"]
-        sample = Encode(maker.features).apply(sample, None)
+        [sample] = maker.encoded([sample])
         steps = sample.extras["window"].frames
         fps = (
             (maker.pipeline.family.robots[sample.embodiment].fps or _PLAYED_FPS)

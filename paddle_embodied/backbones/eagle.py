@@ -35,7 +35,7 @@ class EagleVision(nn.Layer):
 
     def forward(self, images: EagleInput) -> list[Tensor]:
         """The image tokens, as the `images` of `Qwen3Model`."""
-        x = self.patch_embedding(images.patches)
+        x = self.patch_embedding(ops.signed_pixels(images.patches))
         x = x + self.position_embedding(images.positions).astype(x.dtype)
         for block in self.blocks:
             x = block(x, images.ranges)

@@ -30,7 +30,7 @@ class EagleInput:
 
     @classmethod
     def of(cls, images: Sequence[np.ndarray], size: SiglipSize) -> Self:
-        """`images` are float32 [H, W, 3] in -1..1, with sides that are multiples of two patches."""
+        """`images` are [H, W, 3] as `compact` gives them, with sides that are multiples of two patches."""
         grids = [(image.shape[0] // size.patch, image.shape[1] // size.patch) for image in images]
         return cls(
             np.concatenate([_patches(image, size.patch) for image in images]),

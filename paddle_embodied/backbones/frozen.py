@@ -1,6 +1,9 @@
 """Wan's frozen encoders, as families name them in `Family.encoders`. Paddle is imported only when one is built."""
 
+import itertools
+import math
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +14,8 @@ from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_vae_size import WanVaeSize
 from paddle_embodied.core.encoders import Encoder
 from paddle_embodied.core.weights import WeightMap
+
+_PIXELS_AT_ONCE = 1 << 21  # in one frame of all the clips that are encoded together, which bounds the memory
 
 
 def _tensor(array: np.ndarray) -> Any:
@@ -67,12 +72,21 @@ class WanVideo(WanEncoderFiles):
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         return layer.encoder(_tensor(inputs[None]))[0]
 
+    def encode_batch(self, layer: Any, inputs: Sequence[np.ndarray]) -> Iterator[Any]:
+        from paddle import concat
+
+        for (shape, _), group in itertools.groupby(inputs, lambda clip: (clip.shape, clip.dtype)):
+            clips, at_once = list(group), max(1, _PIXELS_AT_ONCE // math.prod(shape[1:3]))
+            for start in range(0, len(clips), at_once):
+                yield from layer.encoder(concat([_tensor(clip[None]) for clip in clips[start : start + at_once]]))
+
 
 @dataclass(frozen=True)
 class Umt5Text(WanEncoderFiles):
     """Unpadded token ids [L] to [L, width]."""
 
     size: Umt5Size
+    is_seldom_needed = True
 
     def build(self) -> Any:
         from paddle_embodied.backbones.umt5 import Umt5Encoder
@@ -89,6 +103,10 @@ class Umt5Text(WanEncoderFiles):
 
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         return layer(_tensor(inputs), [len(inputs)])
+
+    def encode_batch(self, layer: Any, inputs: Sequence[np.ndarray]) -> list[Any]:
+        lengths = list(map(len, inputs))
+        return layer(_tensor(np.concatenate(inputs)), lengths).split(lengths)
 
 
 @dataclass(frozen=True)

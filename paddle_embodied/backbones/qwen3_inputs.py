@@ -71,7 +71,7 @@ class VisionInput:
 
     @classmethod
     def of(cls, images: Sequence[np.ndarray], size: Qwen3VisionSize) -> Self:
-        """`images` are float32 [H, W, 3] in -1..1, with sides that are multiples of `size.token_side`."""
+        """`images` are [H, W, 3] as `compact` gives them, with sides that are multiples of `size.token_side`."""
         grids = [(image.shape[0] // size.patch, image.shape[1] // size.patch) for image in images]
         cells = np.concatenate([np.stack(np.divmod(merge_order(grid, size.merge), grid[1]), 1) for grid in grids])
         rates = frequencies(size.width // size.heads // 4, _VISION_ROPE_BASE).astype(np.float32)

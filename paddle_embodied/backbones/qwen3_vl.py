@@ -75,7 +75,7 @@ class Qwen3Vision(nn.Layer):
 
     def forward(self, images: VisionInput) -> list[Tensor]:
         """The image tokens, then the deep-stack features: the `images` of `Qwen3Model`."""
-        x = self.patch_embed(images.patches)
+        x = self.patch_embed(ops.signed_pixels(images.patches))
         return self._encode(x + self.pos_embed(images.positions).astype(x.dtype), images.angles, images.ranges)
 
     @ops.whole_stack

@@ -59,7 +59,8 @@ class SiglipVision(nn.Layer):
 
     def forward(self, patches: Tensor, positions: Tensor, ranges: Ranges) -> Tensor:
         """`patches` come from `patchify`, and `positions` number them inside each image. Each image is one range."""
-        return self.encode(self.patch_embedding(patches) + self.position_embedding(positions), ranges)
+        x = self.patch_embedding(ops.signed_pixels(patches))
+        return self.encode(x + self.position_embedding(positions), ranges)
 
     def encode(self, x: Tensor, ranges: Ranges) -> Tensor:
         return self.post_layernorm(through(self.layers, x, ranges))

@@ -1,14 +1,17 @@
 """UMT5's encoder: the frozen text encoder of the Wan models. Its sizes and tokens are in `umt5_inputs`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied.backbones.umt5_inputs import BUCKETS, Umt5Size, distance_buckets
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.nn.layers import Embedding, GatedMLP, Linear, RMSNorm, join_heads, split_heads
+from paddle_embodied.nn.layers import Embedding, GatedMLP, Linear, RMSNorm
 from paddle_embodied.nn.naming import Renames, upstream_names
+from paddle_embodied.ops.arrays import to_tensor
 
 # From our names, with or without a path in front of them, to each layout's.
 WAN_NAMES: Renames = [
@@ -31,6 +34,13 @@ TRANSFORMERS_NAMES: Renames = [
 ]
 
 
+class Pairs(NamedTuple):
+    """Of a query and a key, in prompts that are padded to one length."""
+
+    buckets: Tensor  # [length, length]
+    padding: Tensor  # [prompts, 1, 1, length]: what hides the keys past a prompt's end
+
+
 class Umt5Attention(nn.Layer):
     """Scores are not scaled, and get a learnt bias by distance. `ops.attention` has no bias for pairs of tokens."""
 
@@ -42,15 +52,12 @@ class Umt5Attention(nn.Layer):
         self.o = Linear(inner, size.width, bias=False, std=inner**-0.5)
         self.position_bias = Embedding(BUCKETS, size.heads, std=1.0)
 
-    def forward(self, x: Tensor, buckets: Sequence[Tensor]) -> Tensor:
-        q, k, v = (split_heads(project(x), self.head_size).transpose([1, 0, 2]) for project in (self.q, self.k, self.v))
-        mixed, start = [], 0
-        for table in buckets:
-            prompt, start = slice(start, start + table.shape[0]), start + table.shape[0]
-            scores = paddle.matmul(q[:, prompt], k[:, prompt], transpose_y=True).astype("float32")
-            weights = nn.functional.softmax(scores + self.position_bias(table).transpose([2, 0, 1]).astype("float32"))
-            mixed.append(paddle.matmul(weights.astype(v.dtype), v[:, prompt]).transpose([1, 0, 2]))
-        return self.o(join_heads(paddle.concat(mixed)))
+    def forward(self, x: Tensor, pairs: Pairs) -> Tensor:
+        shape = [pairs.padding.shape[0], pairs.buckets.shape[0], -1, self.head_size]
+        q, k, v = (project(x).reshape(shape).transpose([0, 2, 1, 3]) for project in (self.q, self.k, self.v))
+        scores = paddle.matmul(q, k, transpose_y=True).astype("float32")
+        weights = nn.functional.softmax(scores + self.position_bias(pairs.buckets).transpose([2, 0, 1]) + pairs.padding)
+        return self.o(paddle.matmul(weights.astype(v.dtype), v).transpose([0, 2, 1, 3]).reshape([x.shape[0], -1]))
 
 
 class Umt5Layer(nn.Layer):
@@ -61,8 +68,8 @@ class Umt5Layer(nn.Layer):
         self.norm2 = RMSNorm(size.width)
         self.ffn = GatedMLP(size.width, size.mlp, "gelu_tanh")
 
-    def forward(self, x: Tensor, buckets: Sequence[Tensor]) -> Tensor:
-        x = x + self.attn(self.norm1(x), buckets)
+    def forward(self, x: Tensor, pairs: Pairs) -> Tensor:
+        x = x + self.attn(self.norm1(x), pairs)
         return self.ffn(self.norm2(x), residual=x)
 
 
@@ -75,11 +82,13 @@ class Umt5Encoder(nn.Layer):
 
     def forward(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
         """[tokens, width] for unpadded prompts laid end to end. Wan's DiT sees zeros in place of the padding."""
-        x = self.token_embedding(tokens)
-        buckets = [paddle.to_tensor(distance_buckets(length)) for length in lengths]
+        is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        padding = np.where(is_real, 0, -1e9).astype(np.float32)[:, None, None]
+        pairs = Pairs(to_tensor(distance_buckets(max(lengths))), to_tensor(padding))
+        x = self.token_embedding(paddle.gather(tokens, to_tensor(is_real.cumsum() - 1)))
         for block in self.blocks:
-            x = block(x, buckets)
-        return self.norm(x)
+            x = block(x, pairs)
+        return paddle.gather(self.norm(x), to_tensor(np.flatnonzero(is_real)))
 
 
 def weight_map(encoder: Umt5Encoder) -> WeightMap:

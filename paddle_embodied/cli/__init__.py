@@ -12,6 +12,7 @@ from typing import NoReturn
 from paddle_embodied import __version__
 from paddle_embodied.cli import commands, console
 from paddle_embodied.core.errors import UserError, unknown
+from paddle_embodied.core.processes import report_failure
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,18 +54,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             return _run(sys.argv[1:] if arguments is None else list(map(os.fspath, arguments)))
         except UserError as error:
-            console.report_failure(error, f"Error: {error}")
+            report_failure(error, f"Error: {error}")
             return 1
         except OSError as error:
             if not error.strerror:
                 raise
-            console.report_failure(error, f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
+            report_failure(error, f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
             return 1
         except ModuleNotFoundError as error:
             if importlib.util.find_spec("paddle"):
                 raise
             mend = "Install it again without PADDLE_EMBODIED_INSTALL, or run this command where the policy is."
-            console.report_failure(error, f"Error: This needs {error.name}, which a client's install lacks. {mend}")
+            report_failure(error, f"Error: This needs {error.name}, which a client's install lacks. {mend}")
             return 1
         except KeyboardInterrupt:
             return 130

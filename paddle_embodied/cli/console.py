@@ -4,25 +4,15 @@ import contextlib
 import io
 import logging
 import os
-import re
-import sys
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
-from paddle_embodied.core.errors import RankError
-
-SUPERVISOR = "PADDLE_EMBODIED_SUPERVISOR"  # the private folder of `train --nproc`, for the ranks that it started
-
-
-def _as_text(message: str) -> str:
-    """A message may quote a dataset, whose control characters must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], message)
+from paddle_embodied.core.processes import as_text
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno >= logging.WARNING else "") + _as_text(record.getMessage())
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + as_text(record.getMessage())
 
 
 @contextlib.contextmanager
@@ -37,15 +27,6 @@ def messages() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
-
-
-def report_failure(error: Exception, text: str) -> None:
-    """Under `train --nproc` the supervisor prints one rank's error, and prefers a cause to its consequences."""
-    folder, rank = os.environ.get(SUPERVISOR), os.environ.get("PADDLE_TRAINER_ID")
-    if folder and rank:
-        (Path(folder) / f"error-{int(isinstance(error, RankError))}-{int(rank):05d}").write_text(_as_text(text))
-    else:
-        print(_as_text(text), file=sys.stderr)
 
 
 def cores() -> int:

@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from paddle_embodied.cli import console
 from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.core.processes import SUPERVISOR
 
 # The launcher gives each rank one of the devices that these list, even if Paddle was built without such devices.
 _DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "XPULINK_VISIBLE_DEVICES")
@@ -39,7 +39,7 @@ def main() -> int:
     try:
         _prepare(choice, int(ranks))
     except UserError as error:
-        if folder := os.environ.get(console.SUPERVISOR):
+        if folder := os.environ.get(SUPERVISOR):
             (Path(folder) / "error-0-launcher").write_text(f"Error: {error}")
         print(f"Error: {error}", file=sys.stderr)
         return 1

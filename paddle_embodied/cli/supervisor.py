@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_embodied.cli import console
-from paddle_embodied.cli.console import SUPERVISOR, cores
+from paddle_embodied.cli.console import cores
 from paddle_embodied.core.errors import LostRankError, UserError, require
-from paddle_embodied.core.processes import die_with_parent
+from paddle_embodied.core.processes import SUPERVISOR, die_with_parent, report_failure
 
 MAX_RANKS_A_CORE = 8
 _RESTARTS = "PADDLE_EMBODIED_RESTARTS"  # in the ranks' environment: how often they have been started again
@@ -58,7 +58,7 @@ def run_rank(work: Callable[[], tuple[str, int]]) -> int:
             _tell_supervisor(_NO_RESTART)
         raise
     except Exception as error:
-        console.report_failure(error, traceback.format_exc())
+        report_failure(error, traceback.format_exc())
         return 1
     logging.getLogger(__name__).info(summary)
     # The launcher kills the other ranks as soon as one fails, and has its own status for a signal.

@@ -154,7 +154,10 @@ class DataConfig(ReaderConfig):
     frame_cache_gb: float = setting(8.0, "Disk for decoded, resized frames. 0 turns the cache off.", least=0, most=1e6)
     conventions: Conventions = setting(Conventions(), "What evaluation must know of this data, beyond what it shows.")
     shuffle_window: int | None = setting(
-        None, "Shuffle only about this many samples at a time, so that their frames fit the cache. Unset: all.", least=1
+        None,
+        "Shuffle only about this many samples at a time, so that their frames fit the cache. 0: all. Unset: all, "
+        "unless video with long gaps between keyframes outgrows the cache.",
+        least=0,
     )
     jpeg_quality: int | None = setting(
         None, "Pass resized frames through JPEG, so that the cache holds about ten times as many.", least=1, most=100
@@ -266,7 +269,9 @@ class TrainingConfig:
     # Parallelism
     sharding_stage: int = setting(0, "1 shards the optimizer, 2 gradients too, 3 parameters too.", least=0, most=3)
     hsdp_shard_size: int | None = setting(None, "Shard inside groups of this size, and sum across them.", least=1)
-    dtype: Literal["float32", "bfloat16"] = setting("float32", "Of weights, and of products if the device can.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of weights and products. `auto` is bfloat16 on an accelerator that has it, and otherwise float32."
+    )
     rank_timeout: float = setting(1800.0, "Seconds to wait for a late rank or loading worker.", least=1)
     # The best checkpoints
     eval_action_samples: int = setting(32, "Held-out samples whose actions are predicted and scored.", least=0)
@@ -290,6 +295,11 @@ class TrainingConfig:
             not self.profile or self.profile_step_start <= min(self.profile_step_end, self.train_iters),
             "--profile-step-start must not be past --profile-step-end or --train-iters.",
         )
+
+    def with_dtype(self, prefers_bfloat16: bool) -> Self:
+        """With `auto` settled for a device."""
+        settled = "bfloat16" if prefers_bfloat16 else "float32"
+        return dataclasses.replace(self, dtype=settled) if self.dtype == "auto" else self  # type: ignore[arg-type]
 
     def samples_per_step(self, ranks: int) -> int:
         return self.global_batch_size or (self.per_device_batch_size or 4) * self.gradient_accumulation_steps * ranks

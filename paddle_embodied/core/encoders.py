@@ -12,9 +12,9 @@ in checkpoints, and each is loaded only when it is first needed.
 import abc
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Encoder(abc.ABC):
 
     size: Any  # a frozen dataclass
     weights: str | None  # a file, a folder, or `owner/name/path` on the hub. None: fixed pseudo-random weights
+    is_seldom_needed: ClassVar[bool] = False  # when serving, as for a prompt. Its weights then wait on the host
 
     @abc.abstractmethod
     def build(self) -> Any:
@@ -47,6 +48,10 @@ class Encoder(abc.ABC):
     def encode(self, layer: Any, inputs: np.ndarray) -> Any:
         """The features of one input, as a tensor."""
 
+    def encode_batch(self, layer: Any, inputs: Sequence[np.ndarray]) -> Iterable[Any]:
+        """The same for several, in order. An accelerator calls it, so override it to encode them together."""
+        return (self.encode(layer, item) for item in inputs)
+
 
 class Pending:
     """Stands for what the named encoder makes of `inputs`."""
@@ -60,6 +65,9 @@ class Pending:
         hashed = hashlib.sha256(f"{self.inputs.dtype}{self.inputs.shape}".encode())
         hashed.update(np.ascontiguousarray(self.inputs).data)
         return hashed.hexdigest()[:32]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"key": self.key}  # so that a loading worker does the hashing
 
 
 Features = Callable[[Pending], np.ndarray]  # the result may be shared between samples: do not write into it

@@ -1,7 +1,7 @@
 """The base of policies that sample their actions by flow matching."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paddle import Tensor, nn
@@ -40,6 +40,10 @@ class FlowPolicy(nn.Layer, metaclass=abc.ABCMeta):
     def prepared_for(self, batch: Any, steering: Steering) -> Any:
         """The batch, changed if the network must be told which actions are given."""
         return batch
+
+    def at_shared_lengths(self, batch: Any) -> Iterator[Any]:
+        """Batches with the same actions, padded to each of a few sizes from the smallest up. Each size is one graph."""
+        yield batch
 
     def predict(
         self, batch: Any, memory: Any = None, steering: Steering | None = None, guidance: Guidance | None = None

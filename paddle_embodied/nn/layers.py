@@ -1,5 +1,6 @@
 """Basic layers over our operations. Each states how it starts, since Paddle's defaults differ from the references'."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import internals, precision
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.gpu.linear import stack
 from paddle_embodied.ops.projections import cut
+from paddle_embodied.ops.rearranging import repeated_rows
 
 
 def normal_parameter(layer: nn.Layer, shape: Sequence[int], std: float) -> Tensor:
@@ -58,7 +61,7 @@ class Linear(nn.Layer):
         return ops.linear(x, *joined[0], residual) if joined else residual + self(x)
 
 
-def _as_affine(layers: Sequence[nn.Layer]) -> list[ops.Affine]:
+def _as_affine(layers: Sequence[Any]) -> list[ops.Affine]:
     """For one operation in place of calls of these layers. Empty if one has an adapter, a hook or no values."""
     if [layer for layer in layers if type(layer) is not Linear or layer.lora is not None]:
         return []
@@ -104,8 +107,10 @@ class Embedding(nn.Layer):
         self.weight = normal_parameter(self, [rows, width], std)
 
     def forward(self, ids: Tensor) -> Tensor:
-        with precision.in_float32():  # autocast would widen the whole of a table that is served in bfloat16
-            return precision.widened(nn.functional.embedding(ids, self.weight))
+        if self.weight.dtype in precision.HALF_TYPES:
+            rows = repeated_rows(self.weight, ids.flatten())
+            return rows.astype("float32").reshape([*ids.shape, rows.shape[1]])
+        return nn.functional.embedding(ids, self.weight)
 
 
 class LayerNorm(nn.Layer):
@@ -152,6 +157,21 @@ class GatedMLP(nn.Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return feed_forward(x, [self.gate_proj, self.up_proj], self.activation, self.down_proj, residual)
+
+
+def narrow_parameters(model: nn.Layer) -> set[str]:
+    """Those that only our operations read, which on an accelerator take them in half precision as they are."""
+    kinds = Linear | Embedding | LayerNorm | RMSNorm
+    layers = [(path, layer) for path, layer in model.named_sublayers() if isinstance(layer, kinds)]
+    return {f"{path}.{name}" for path, layer in layers for name, _ in layer.named_parameters(include_sublayers=False)}
+
+
+def stack_siblings(model: nn.Layer) -> None:
+    """For a served accelerator: each pair of layers that reads one input then takes one launch."""
+    for layer, names in itertools.product(model.sublayers(), (("k_proj", "v_proj"), ("gate_proj", "up_proj"))):
+        pair = _as_affine([getattr(layer, name, None) for name in names])
+        if pair and pair[0].bias is None and pair[0].weight.shape == pair[1].weight.shape:
+            stack(pair[0].weight, pair[1].weight)
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Keeps what a network computes from the time and its weights alone, since every chunk visits the same times."""
 
+import collections
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from paddle_embodied.core.trees import leaves
 from paddle_embodied.ops.arrays import constant, to_tensor
 from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.cpu.blocks import KEPT_RESULTS, Untraceable, unchanging_layers
+from paddle_embodied.ops.precision import KEPT_CASTS
 
 MAX_TIMES = 512  # distinct inputs. None is dropped to make room, because a recorded graph may read it
 Result = TypeVar("Result")
@@ -53,7 +55,10 @@ class TimeCache:
 
 
 def _joined(results: Sequence[Any]) -> Tensor:
-    return paddle.concat([tensor.flatten().astype("float32") for tensor in leaves(results, Tensor)])
+    by_type = collections.defaultdict(list)
+    for tensor in leaves(results, Tensor):
+        by_type[tensor.dtype].append(tensor.flatten())
+    return paddle.concat([paddle.concat(tensors).astype("float32") for tensors in by_type.values()])
 
 
 _current: contextvars.ContextVar[TimeCache | None] = contextvars.ContextVar("time_cache", default=None)
@@ -78,6 +83,7 @@ def recurring(tree: Result) -> Result:
         return tree
     for tensor in leaves(tree, Tensor):
         vars(tensor).setdefault(KEPT_RESULTS, {})
+        vars(tensor).setdefault(KEPT_CASTS, {})
     return tree
 
 

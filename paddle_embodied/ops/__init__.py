@@ -11,6 +11,7 @@ from paddle_embodied.ops.dropout import dropout
 from paddle_embodied.ops.feed_forward import feed_forward
 from paddle_embodied.ops.linear import Affine, linear
 from paddle_embodied.ops.norm import gated_residual, layer_norm, rms_norm
+from paddle_embodied.ops.pixels import signed_pixels
 from paddle_embodied.ops.projections import projections
 from paddle_embodied.ops.rearranging import concatenated, part, permuted, reordered, table_rows
 from paddle_embodied.ops.rotary import rotary
@@ -32,6 +33,7 @@ __all__ = [
     "reordered",
     "rms_norm",
     "rotary",
+    "signed_pixels",
     "table_rows",
     "whole_block",
     "whole_stack",

@@ -17,6 +17,8 @@ from paddle_embodied.ops import devices, internals
 
 _LEAST_MAPPED = 1 << 24  # bytes. Smaller holes are soon filled again
 _CONSTANTS = 256  # that stay on the device
+# An accelerator's int32 vector may have an array of this name, so that the host can read it without waiting.
+HOST_VALUES = "host_values"
 _kept: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("kept", default=None)
 
 
@@ -43,8 +45,8 @@ def to_floats(values: Sequence[Tensor | float]) -> list[float]:
 
 
 def passing_buffer(count: int, dtype: str) -> Tensor:
-    """Room that goes back to the system when it is freed. In the heap, small tensors would settle in its hole."""
-    if devices.current().is_accelerator or dtype != "float32" or 4 * count < _LEAST_MAPPED:
+    """A CPU's buffer that goes back to the system when freed. In the heap, small tensors would settle in its hole."""
+    if dtype != "float32" or 4 * count < _LEAST_MAPPED:
         return paddle.empty([count], dtype)
     pages = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
@@ -65,7 +67,11 @@ def to_tensor(array: np.ndarray, is_batch: bool = False) -> Tensor:
         array = np.ascontiguousarray(array).view(np.uint16)  # which Paddle reads as bfloat16
     elif array.dtype == np.uint16:
         array = array.astype(np.int32)
-    return devices.current().upload(array, is_batch)
+    device = devices.current()
+    tensor = device.upload(array, is_batch)
+    if device.is_accelerator and array.dtype == np.int32 and array.ndim == 1:
+        setattr(tensor, HOST_VALUES, array)
+    return tensor
 
 
 def constant(array: np.ndarray) -> Tensor:
@@ -73,9 +79,9 @@ def constant(array: np.ndarray) -> Tensor:
     return _shared(_uploaded(array.tobytes(), array.dtype, array.shape, paddle.get_device()))
 
 
-def filled(shape: tuple[int, ...], value: float) -> Tensor:
-    """As `constant`, for a small float32 table of one value."""
-    return _shared(_filled(shape, value, paddle.get_device()))
+def filled(shape: tuple[int, ...], value: float, dtype: Any = paddle.float32) -> Tensor:
+    """As `constant`, for a small table of one value."""
+    return _shared(_filled(shape, value, dtype, paddle.get_device()))
 
 
 def _shared(tensor: Tensor) -> Tensor:
@@ -90,8 +96,8 @@ def _uploaded(values: bytes, dtype: np.dtype, shape: tuple[int, ...], device: st
 
 
 @functools.lru_cache(_CONSTANTS)
-def _filled(shape: tuple[int, ...], value: float, device: str) -> Tensor:
-    return to_tensor(np.full(shape, value, np.float32))
+def _filled(shape: tuple[int, ...], value: float, dtype: Any, device: str) -> Tensor:
+    return to_tensor(np.full(shape, value, np.float32)).astype(dtype)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import precision, self_check
 from paddle_embodied.ops.cpu import native
-from paddle_embodied.ops.gpu.attention import WIDEST_HEAD, FlashChecks, flash_attention
+from paddle_embodied.ops.gpu.attention import WIDEST_HEAD, FlashChecks, MaskedRanges, flash_attention
 from paddle_embodied.ops.plain_attention import plain_attention
 from paddle_embodied.ops.self_check import TOKENS, SelfCheck
 
@@ -47,10 +47,12 @@ def attention(
     is_on_accelerator = self_check.is_on_accelerator(q)
     if not is_on_accelerator and native.handles(q, k, v, key_bias):
         return native.apply(_Attention, q, k, v, key_bias, ranges, scale, shape)
-    dtype = precision.half_type() or v.dtype
+    dtype = precision.half_dtype() or v.dtype
     with precision.in_float32():
-        q, k, v = (x.astype(dtype) for x in (q, k, v))
+        q, k, v = (precision.cast(x, dtype) for x in (q, k, v))
         mixed = flash_attention(q, k, v, ranges, scale, key_bias, FLASH_CHECKS) if is_on_accelerator else None
+        if mixed is None and isinstance(ranges, MaskedRanges):
+            raise RuntimeError("this attention cannot take its mask as an input")
         return (plain_attention(q * scale, k, v, key_bias, ranges) if mixed is None else mixed).reshape(shape)
 
 
@@ -78,6 +80,12 @@ FLASH_CHECKS = FlashChecks(
     masked=_check("FlashMask", 36, _SHARED_KEYS),
     wide_masked=_check("FlashMask for wide heads", WIDEST_HEAD, _SHARED_KEYS),
 )
+
+
+def takes_masks(x: Tensor) -> bool:
+    """Whether attention beside `x` can take `MaskedRanges`."""
+    is_half = (precision.half_dtype() or x.dtype) in self_check.HALF_TYPES
+    return is_half and FLASH_CHECKS.masked.allows(x) and FLASH_CHECKS.wide_masked.allows(x)
 
 
 class _Attention(paddle.autograd.PyLayer):

@@ -50,8 +50,10 @@ def convolution(
             native.call("convolution_forward", x, weight, bias, y, geometry)
         else:
             dtype = paddle.float32 if x.place.is_cpu_place() else weight.dtype  # Paddle's CPU kernel has no bfloat16
-            zeros = [count for axis in (2, 1, 0) for count in (before[axis], after[axis])]
-            padded = paddle.nn.functional.pad(x.astype(dtype), zeros, data_format="NDHWC")
-            y = paddle.nn.functional.conv3d(padded, weight.astype(dtype), stride=list(stride), data_format="NDHWC")
+            both = np.minimum(before, after).tolist()  # the zeros that the kernel can add by itself
+            padded = x.astype(dtype)
+            if any(zeros := [side[axis] - both[axis] for axis in (2, 1, 0) for side in (before, after)]):
+                padded = paddle.nn.functional.pad(padded, zeros, data_format="NDHWC")
+            y = paddle.nn.functional.conv3d(padded, weight.astype(dtype), None, list(stride), both, data_format="NDHWC")
             y = (y + bias.astype(dtype)).astype(x.dtype)
         return y if residual is None else y + residual

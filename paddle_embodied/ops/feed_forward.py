@@ -7,10 +7,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_embodied.ops import internals, precision
 from paddle_embodied.ops.activation import ACTIVATIONS, activation
 from paddle_embodied.ops.compiling import is_compiling
 from paddle_embodied.ops.cpu import matrix_libraries, native, products
-from paddle_embodied.ops.linear import Affine, linear
+from paddle_embodied.ops.linear import Affine, linear, separate_products
 from paddle_embodied.ops.self_check import SelfCheck
 
 
@@ -20,13 +21,29 @@ def feed_forward(
     """residual + outer(kind(inner[0](x))). A second inner layer's result multiplies the activation's."""
     parameters = [tensor for layer in (outer, *inner) for tensor in layer]
     if is_compiling() or not products.can_join(x, parameters[::2], *parameters[1::2], residual):
-        gate, *up = (linear(x, *layer) for layer in inner)
-        return linear(activation(gate, kind, *up), *outer, residual)
+        return linear(_hidden(x, inner, kind), *outer, residual)
     shape = x.shape
     (hidden,) = {products.check_shapes(shape, *layer) for layer in inner}
     result_shape = [*shape[:-1], products.check_shapes([hidden], *outer)]
     products.check_residual(residual, result_shape)
     return native.apply(_FeedForward, residual, x, hidden, result_shape, list(ACTIVATIONS).index(kind), *parameters)
+
+
+def _hidden(x: Tensor, inner: Sequence[Affine], kind: str) -> Tensor:
+    weight, bias = inner[0]
+    is_plain_gelu = kind == "gelu_tanh" and len(inner) == 1 and bias is not None
+    if is_plain_gelu and not native.needs_gradient(x, weight, bias) and GELU_PRODUCT_CHECK.allows(x):
+        dtype = precision.half_dtype() or x.dtype
+        return internals.gelu_product(*(precision.cast(item, dtype) for item in (x, weight, bias)))
+    gate, *up = separate_products(x, inner)
+    return activation(gate, kind, *up)
+
+
+GELU_PRODUCT_CHECK = SelfCheck(
+    "product with GELU",
+    lambda x, y: [_hidden(x[:, : y.shape[0]] / 16, [Affine(y, y[0])], "gelu_tanh")],
+    has_backward=False,
+)
 
 
 def _exercise(x: Tensor, y: Tensor) -> list[Tensor]:

@@ -1,18 +1,16 @@
 """Lays many tensors into one flat buffer."""
 
 import ctypes
-import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import internals
+from paddle_embodied.ops import internals, precision
 from paddle_embodied.ops.arrays import filled
 
-_MOST_JOINED = 1 << 20  # elements that an accelerator joins before it copies them, which takes as much memory again
-_MOST_PADDING = 64
+_MOST_PADDING = 1 << 10  # zeros that are kept for the next time
 
 
 class Part(NamedTuple):
@@ -24,14 +22,22 @@ class Part(NamedTuple):
 def write_parts(flat: Tensor, parts: Sequence[Part]) -> None:
     """Into a dense buffer, outside autograd. The parts are in order, and what lies between them becomes zero."""
     if flat.place.is_cpu_place():
-        return _write_on_cpu(flat, parts)
-    done = 0
-    for run in _runs(parts):
-        _zero(flat, done, run[0].start)
-        done = run[-1].end
-        if run[0].values is not None:
-            internals.copy_into(internals.window(flat, run[0].start, done), _joined(run).astype(flat.dtype))
-    return _zero(flat, done, flat.shape[0])
+        _write_on_cpu(flat, parts)
+    else:
+        internals.copy_into(flat, joined_parts(parts, flat.shape[0], flat.dtype))
+
+
+def joined_parts(parts: Sequence[Part], size: int, dtype: Any) -> Tensor:
+    """The same as a new buffer, which an accelerator writes with one kernel."""
+    kinds = {part.values.dtype for part in parts if part.values is not None}
+    kind, pieces, done = kinds.pop() if len(kinds) == 1 else dtype, [], 0
+    for start, end, values in (*parts, Part(size, size, None)):
+        if (gap := start - done) > 0:
+            pieces.append(filled((gap,), 0.0, kind) if gap <= _MOST_PADDING else paddle.zeros([gap], kind))
+        if values is not None:
+            pieces.append(precision.cast(_flattened(values), kind))
+        done = end
+    return paddle.concat(pieces).astype(dtype)
 
 
 def _write_on_cpu(flat: Tensor, parts: Sequence[Part]) -> None:
@@ -46,36 +52,6 @@ def _write_on_cpu(flat: Tensor, parts: Sequence[Part]) -> None:
         done = end
 
 
-def _runs(parts: Sequence[Part]) -> Iterator[list[Part]]:
-    """Small neighbours go together, since a kernel for each would take longer to launch than to run."""
-    run: list[Part] = []
-    for part in parts:
-        if run and not _can_join(run, part):
-            yield run
-            run = []
-        run.append(part)
-    if run:
-        yield run
-
-
-def _can_join(run: list[Part], part: Part) -> bool:
-    is_float32 = all(item.values is not None and item.values.dtype == paddle.float32 for item in (run[0], part))
-    return is_float32 and part.end - run[0].start <= _MOST_JOINED and part.start - run[-1].end <= _MOST_PADDING
-
-
-def _joined(run: list[Part]) -> Tensor:
-    pieces, done = [], run[0].start
-    for start, end, values in run:
-        pieces += [filled((start - done,), 0.0)] if done < start else []
-        pieces.append(_flattened(values))
-        done = end
-    return pieces[0] if len(pieces) == 1 else paddle.concat(pieces)
-
-
 def _flattened(values: Tensor) -> Tensor:
-    return values.detach().reshape([math.prod(values.shape)])
-
-
-def _zero(flat: Tensor, start: int, end: int) -> None:
-    if start < end:
-        internals.window(flat, start, end).zero_()
+    values = values.detach()
+    return internals.shaped(values, [-1]) if values.is_contiguous() else values.flatten()

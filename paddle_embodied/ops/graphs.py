@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.device.cuda import graphs
 
@@ -13,6 +14,7 @@ from paddle_embodied.core.ranges import Ranges, Slots
 from paddle_embodied.core.trees import leaves, map_leaves
 from paddle_embodied.ops import internals
 from paddle_embodied.ops.arrays import keeping_constants
+from paddle_embodied.ops.gpu.attention import MaskedRanges
 
 
 def shapes_of(tree: Any) -> Any:
@@ -21,6 +23,8 @@ def shapes_of(tree: Any) -> Any:
         return tuple(tree.shape), tree.dtype
     if isinstance(tree, np.ndarray):
         return tree.tobytes()
+    if isinstance(tree, MaskedRanges):
+        return tree.queries, tree.keys
     if isinstance(tree, Ranges):
         return tree.spans
     if isinstance(tree, Slots) or dataclasses.is_dataclass(tree):
@@ -32,7 +36,7 @@ def shapes_of(tree: Any) -> Any:
 
 def record(work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
     """What `work` returns, and a function that runs its kernels again on the same memory."""
-    graph = graphs.CUDAGraph()
+    graph = graphs.CUDAGraph(paddle.empty([1]).place)  # unset, it is GPU 0 unless a launcher chose another
     graph.capture_begin()
     try:
         result = work()

@@ -35,7 +35,7 @@ ASK_FOR_DTENSORS = [(Tensor, "set_value"), (Tensor, "__str__"), (paddle.nn.initi
 DEFAULT_COLLATE = paddle.io.dataloader.collate.default_collate_fn
 paddles_iterator = paddle.io.DataLoader.__iter__
 Parameter = framework.EagerParamBase
-_CPU = paddle.CPUPlace()
+_CPU, _NO_AUTOCAST = paddle.CPUPlace(), core.AmpLevel.O0
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 _DETACH, _SET_CONTENTS, BATCH_NORM = Tensor.detach, Tensor._set_impl, paddle._C_ops.batch_norm  # before any patch
 
@@ -43,6 +43,11 @@ _DETACH, _SET_CONTENTS, BATCH_NORM = Tensor.detach, Tensor._set_impl, paddle._C_
 def empty_on_cpu(shape: Sequence[int]) -> Tensor:
     """`paddle.empty` without its argument checks, which cost more than a small kernel."""
     return paddle._C_ops.empty(list(shape), paddle.float32, _CPU)
+
+
+def empty_beside(other: Tensor, count: int, dtype: Any) -> Tensor:
+    """The same for a flat buffer on the device of `other`."""
+    return paddle._C_ops.empty([count], dtype, other.place)
 
 
 def copy_of_array(array: Any) -> Tensor:
@@ -92,6 +97,11 @@ def local(tensor: Tensor) -> Tensor:
 def window(flat: Tensor, start: int, end: int) -> Tensor:
     """Elements [start, end) of a dense flat tensor, sharing its memory. `Tensor._slice` would leak on every call."""
     return paddle._C_ops.view_slice(flat, start, end)
+
+
+def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view of a contiguous tensor. A step takes thousands, and `reshape` costs several times as much."""
+    return paddle._C_ops.view_shape(tensor, shape)
 
 
 def has_memory(tensor: Tensor | None) -> bool:
@@ -166,9 +176,15 @@ def fused_adamw(
 ) -> None:
     """The kernel of `paddle.optimizer.AdamW`, which has no public form for buffers of one's own."""
     weight, gradient, first, second = buffers
-    rates, *powers = (paddle.full([1], value, "float32") for value in (rate, betas[0] ** step, betas[1] ** step))
+    rates, *powers = _scalars((rate, betas[0] ** step, betas[1] ** step), paddle.get_device())
     tensors = (weight, gradient, rates, first, second, None, *powers, None, None)
     paddle._C_ops.adamw_(*tensors, *betas, epsilon, 1.0, decay, True, False, 1000, False, True, False)
+
+
+@functools.lru_cache(16)
+def _scalars(values: tuple[float, ...], device: str) -> list[Tensor]:
+    """All the buckets of a step share them."""
+    return [paddle.full([1], value, "float32") for value in values]
 
 
 def normalized(
@@ -178,16 +194,47 @@ def normalized(
     return BATCH_NORM(x, mean, variance, scale, shift, False, 1.0, epsilon, layout, True, False)[0]
 
 
-@contextlib.contextmanager
-def autocast_type(dtype: str | None) -> Iterator[None]:
-    """Changes the type of autocast, or turns it off, and keeps its lists. `auto_cast` would build them again."""
+def autocast_in_force() -> str | None:
+    """Its type, or None. Every operation asks, and Paddle's public functions take several times as long."""
     tracer = current_tracer()
-    before = tracer._amp_level, tracer._amp_dtype
-    tracer._amp_level, tracer._amp_dtype = (core.AmpLevel.O1, dtype) if dtype else (core.AmpLevel.O0, before[1])
-    try:
-        yield
-    finally:
-        tracer._amp_level, tracer._amp_dtype = before
+    return None if tracer._amp_level == _NO_AUTOCAST else tracer._amp_dtype
+
+
+class AutocastType:
+    """A block with another type of autocast, or none, and the same lists. `auto_cast` would build them again."""
+
+    def __init__(self, dtype: str | None) -> None:
+        self.dtype, self.tracer = dtype, current_tracer()
+
+    def __enter__(self) -> None:
+        tracer = self.tracer
+        self.before = tracer._amp_level, tracer._amp_dtype
+        tracer._amp_level = core.AmpLevel.O1 if self.dtype else _NO_AUTOCAST
+        if self.dtype:
+            tracer._amp_dtype = self.dtype
+
+    def __exit__(self, *_: object) -> None:
+        self.tracer._amp_level, self.tracer._amp_dtype = self.before
+
+
+def product_with_bias(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """One kernel. `paddle.nn.functional.linear` takes it only in a CUDA build, after reading two flags."""
+    return paddle._C_ops.linear_v2(x, weight, bias, False)
+
+
+def gelu_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """With GELU's tanh form in the product's own kernel. The public function goes through Paddle's old operators."""
+    return paddle._C_ops.fused_gemm_epilogue(x, weight, bias, False, False, "gelu")[0]
+
+
+def layer_norm_kernel(x: Tensor, gain: Tensor, shift: Tensor | None, epsilon: float) -> Tensor:
+    """Over the last axis, without the checks that cost the public function more than the launch."""
+    return paddle._C_ops.layer_norm(x, gain, shift, epsilon, x.ndim - 1)
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    """The kernel of Paddle's own clipping by norm, which reads x once."""
+    return paddle._C_ops.squared_l2_norm(x)
 
 
 def flashmask_kernel(q: Tensor, k: Tensor, v: Tensor, columns: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """A matrix product with its bias."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import precision
+from paddle_embodied.ops import precision, self_check
 from paddle_embodied.ops.cpu import matrix_libraries, native, products
-from paddle_embodied.ops.gpu.linear import half_linear, is_under_autocast
+from paddle_embodied.ops.gpu import linear as fused
 from paddle_embodied.ops.self_check import SelfCheck
 
 
@@ -21,12 +22,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tens
     shape = x.shape
     result_shape = [*shape[:-1], products.check_shapes(shape, weight, bias)]
     products.check_residual(residual, result_shape)
+    if self_check.is_on_accelerator(x) and 0 not in shape:
+        return fused.linear(x, weight, bias, residual, LINEAR_CHECK)
     if residual is not None and not products.can_join(x, [weight], bias, residual):
         return residual + linear(x, weight, bias)
     if products.handles(x, [weight], bias):
         return native.apply(_Linear, residual, x, weight, bias, result_shape)
-    if is_under_autocast(x):
-        return half_linear(x, [weight, bias])[0]
     if weight.dtype in precision.HALF_TYPES and x.dtype == paddle.float32:  # a policy that is only stored in bfloat16
         return linear(x, weight.astype("float32"), bias)
     if weight.dtype == paddle.int8:
@@ -34,7 +35,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tens
     return paddle.nn.functional.linear(x, weight, bias)
 
 
-LINEAR_CHECK = SelfCheck("linear", lambda x, y: [linear(x[:, : y.shape[0]], y, y[0], x)])
+def separate_products(x: Tensor, layers: Sequence[Affine]) -> list[Tensor]:
+    """Each layer's result. A served accelerator multiplies by the last two in one launch, if they are stacked."""
+    x = precision.cast(x, precision.half_dtype() or x.dtype)
+    pair = fused.stacked(x, layers[-2:]) if len(layers) > 1 and self_check.is_on_accelerator(x) else None
+    if pair is None:
+        return [linear(x, *layer) for layer in layers]
+    both = paddle.matmul(x, pair)
+    return [*(linear(x, *layer) for layer in layers[:-2]), *both.unbind()]
+
+
+LINEAR_CHECK = SelfCheck("linear", lambda x, y: [linear(x[:, : y.shape[0]] / 16, y, y[0], x)])
 
 
 class _Linear(paddle.autograd.PyLayer):

@@ -13,7 +13,7 @@ from paddle_embodied.ops import precision
 from paddle_embodied.ops.compiling import compiled
 from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.gpu import norm as fused
-from paddle_embodied.ops.modulation import for_tokens, modulated, table_gradient
+from paddle_embodied.ops.modulation import for_tokens, in_runs, modulated, table_gradient
 from paddle_embodied.ops.self_check import SelfCheck
 
 
@@ -52,7 +52,9 @@ def gated_residual(x: Tensor, branch: Tensor, gate: Tensor, groups: Tensor | Non
     if native.handles(x, branch, gate):
         return native.apply(_Residual, x, branch, gate, groups, _sizes(x, groups, gate))
     if _is_lean(x):
-        return _LeanResidual.apply(x, branch, gate, groups)
+        dtype = precision.half_dtype() or x.dtype
+        runs, gate = in_runs(precision.cast(branch, dtype), groups, precision.kept_cast(gate, dtype))
+        return precision.cast(x, dtype) + (runs * gate if runs is branch else (runs * gate).reshape(x.shape))
     return _plain_residual(x, branch, gate, groups)
 
 
@@ -96,12 +98,12 @@ def _norm(
     epsilon: float,
     plus_one: bool,
 ) -> Tensor:
-    """It computes in float32. Under autocast the result is narrowed once, for all the products that read it."""
+    """It sums in float32. Under autocast the result is narrowed once, for all the products that read it."""
     settings = (x, scale, shift, groups, centred, epsilon, plus_one)
     if (result := compiled(_plain_norm, *settings)) is not None:
         return result.astype(precision.half_type() or x.dtype)
     if (LAYER_NORM_CHECK if centred else RMS_NORM_CHECK).allows(x):
-        return fused.norm(*settings, precision.half_type() or x.dtype)
+        return fused.norm(*settings)
     if native.handles(x, scale, shift):
         sizes, offset = _sizes(x, groups, scale, shift), float(plus_one or scale is None)
         return native.apply(_Norm, x, scale, shift, groups, sizes, centred, offset, float(epsilon))
@@ -166,25 +168,6 @@ class _LeanNorm(paddle.autograd.PyLayer):
         if centred:
             d_x = d_x - d_normalised.mean(-1, keepdim=True)
         return native.gradients(ctx, (d_x * factor).astype(x.dtype), d_scale, d_shift, None)
-
-
-class _LeanResidual(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, branch: Tensor, gate: Tensor, groups: Tensor | None) -> Tensor:
-        native.note_inputs(ctx, x, branch, gate, groups)
-        ctx.save_for_backward(branch, gate)
-        ctx.groups, ctx.dtype = groups, x.dtype
-        with precision.in_float32():
-            return _plain_residual(precision.widened(x), precision.widened(branch), precision.widened(gate), groups)
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> Any:
-        branch, gate = ctx.saved_tensor()
-        d_branch = (d_y * for_tokens(precision.widened(gate), ctx.groups, d_y)).astype(branch.dtype)
-        d_gate = None
-        if native.wanted_gradients(ctx)[2]:
-            d_gate = table_gradient(d_y * precision.widened(branch), ctx.groups, gate.shape, gate.dtype)
-        return native.gradients(ctx, d_y.astype(ctx.dtype), d_branch, d_gate, None)
 
 
 class _Norm(paddle.autograd.PyLayer):

@@ -32,7 +32,8 @@ def adam(
 ) -> None:
     """Update number `step`, from 1. `decay` is AdamW's; `l2` is added to the gradient, as Adam does."""
     if ADAMW_CHECK.allows(weight):
-        gradient = gradient * gradient_scale + weight * l2 if l2 else gradient * gradient_scale
+        gradient = gradient if gradient_scale == 1 else gradient * gradient_scale
+        gradient = gradient + weight * l2 if l2 else gradient
         internals.fused_adamw([weight, gradient, first, second], step, rate, (beta1, beta2), epsilon, decay)
         return
     keep, correction = 1 - rate * decay, math.sqrt(1 - beta2**step)
@@ -111,7 +112,7 @@ def sum_of_squares(buffers: list[Tensor]) -> Tensor | float:
     if not buffers:
         return 0.0
     if not buffers[0].place.is_cpu_place():  # which may have no float64
-        return paddle.stack([buffer.square().sum() for buffer in buffers]).sum()
+        return paddle.stack(list(map(internals.squared_norm, buffers))).sum()
     if not native.handles(*buffers):
         return float(paddle.add_n([buffer.square().sum(dtype="float64") for buffer in buffers]))
     totals = np.zeros((len(buffers), 1))

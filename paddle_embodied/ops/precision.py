@@ -18,19 +18,24 @@ HALF_TYPES = (paddle.bfloat16, paddle.float16)
 # The backward pass of each adds up the gradients of a repeated row, one at a time and in the tensor's own type.
 # In bfloat16, 3,000 such terms are off by 6% or more. So autocast runs them in float32, as it does Paddle's own sums.
 SUMMING_OPERATIONS = ("gather", "gather_nd", "index_select", "take_along_axis", "repeat_interleave")
-# A parameter may have a function of this name, which gives its values in half precision without a cast.
-NARROW_COPY = "narrow_copy"
+# A tensor that never changes may have a dict of this name, in which operations keep what they make of it.
+KEPT_CASTS = "kept_casts"
+_BY_NAME = {None: None, "bfloat16": paddle.bfloat16, "float16": paddle.float16}
 _cpu_bfloat16 = contextvars.ContextVar("cpu_bfloat16", default=False)
 
 
 def half_type() -> str | None:
     """The type of matrix products under the autocast that is in force, or None if there is none."""
-    return paddle.get_autocast_dtype() if paddle.is_autocast_enabled() else None
+    return internals.autocast_in_force()
+
+
+def half_dtype() -> Any:
+    return _BY_NAME[internals.autocast_in_force()]
 
 
 def in_float32() -> AbstractContextManager[Any]:
     """In this block autocast is off, so each operation computes in the type that it is given."""
-    return internals.autocast_type(None) if paddle.is_autocast_enabled() else contextlib.nullcontext()
+    return internals.AutocastType(None)
 
 
 @contextlib.contextmanager
@@ -54,10 +59,19 @@ def is_cpu_bfloat16() -> bool:
     return _cpu_bfloat16.get()
 
 
-def narrowed(parameter: Tensor, dtype: str) -> Tensor:
-    """Outside autograd."""
-    has_copy = dtype == "bfloat16" and hasattr(parameter, NARROW_COPY)
-    return getattr(parameter, NARROW_COPY)() if has_copy else parameter.astype(dtype)
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """`x.astype`, at a fraction of its cost to the host where x has that type."""
+    return x if x.dtype is dtype else x.astype(dtype)
+
+
+def kept_cast(table: Tensor, dtype: Any, plus_one: bool = False) -> Tensor:
+    """The table, or 1 + the table, in that type. A served policy's tables come again in every chunk, and keep it."""
+    if table.dtype is dtype and not plus_one:
+        return table
+    made = vars(table).get(KEPT_CASTS, {})
+    if (dtype, plus_one) not in made:
+        made[dtype, plus_one] = cast(table + 1 if plus_one else table, dtype)
+    return made[dtype, plus_one]
 
 
 def with_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,7 +79,7 @@ def with_present_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     dtype, on_cpu = half_type(), is_cpu_bfloat16()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with internals.autocast_type(dtype), cpu_bfloat16(on_cpu):
+        with internals.AutocastType(dtype), cpu_bfloat16(on_cpu):
             return function(*args, **kwargs)
 
     return call if dtype or on_cpu else function

@@ -8,8 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops.cpu import matrix_libraries, native, products
-from paddle_embodied.ops.gpu.linear import half_linear, is_under_autocast
-from paddle_embodied.ops.linear import Affine, linear
+from paddle_embodied.ops.linear import Affine, separate_products
 from paddle_embodied.ops.rearranging import column_parts
 from paddle_embodied.ops.self_check import SelfCheck
 
@@ -26,8 +25,7 @@ def projections(x: Tensor, layers: Sequence[Affine], parts: int = 1, head_size: 
     parameters = [tensor for layer in layers for tensor in layer]
     if products.can_join(x, parameters[::2], *parameters[1::2]):
         return list(native.apply(_Projections, x, widths, parts, head_size, *parameters))
-    results = half_linear(x, parameters) if is_under_autocast(x) else [linear(x, *layer) for layer in layers]
-    return cut(results, parts, head_size)
+    return cut(separate_products(x, layers), parts, head_size)
 
 
 def cut(results: Sequence[Tensor], parts: int, head_size: int | None) -> list[Tensor]:

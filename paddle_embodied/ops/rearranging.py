@@ -10,10 +10,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.core.ranges import offsets
-from paddle_embodied.ops.arrays import constant, filled
+from paddle_embodied.ops import precision
+from paddle_embodied.ops.arrays import HOST_VALUES, constant
 from paddle_embodied.ops.cpu import native
-
-_MOST_KEPT_ZEROS = 1 << 15
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -32,7 +31,10 @@ def part(x: Tensor, start: int, end: int | None = None, axis: int = 0) -> Tensor
     if end - start == length:
         return x
     if start == end or not x.place.is_cpu_place():
-        return paddle.slice(x, [axis], [start], [end])
+        result = paddle.slice(x, [axis], [start], [end])
+        if HOST_VALUES in vars(x):
+            setattr(result, HOST_VALUES, vars(x)[HOST_VALUES][start:end])
+        return result
     if native.handles(x):
         return native.apply(_Part, x, start, end, axis % x.ndim)
     sections = [count for count in (start, end - start, length - end) if count]
@@ -76,9 +78,24 @@ def table_rows(table: Tensor, rows: np.ndarray) -> Tensor:
 
 def sum_by_row(values: Tensor, rows: Tensor, count: int) -> Tensor:
     """The gradient of a gather from a table of `count` rows, in float32."""
-    shape = (count, *values.shape[1:])
-    zeros = filled(shape, 0.0) if math.prod(shape) <= _MOST_KEPT_ZEROS else paddle.zeros(shape, "float32")
-    return paddle.scatter(zeros, rows, values.astype("float32"), overwrite=False)
+    return paddle.zeros([count, *values.shape[1:]], "float32").scatter_(rows, values.astype("float32"), overwrite=False)
+
+
+def repeated_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """A gather that stays in the type of x, and sums the gradients of a repeated row in float32."""
+    with precision.in_float32():
+        return native.apply(_RepeatedRows, x, rows)
+
+
+class _RepeatedRows(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.count = rows, x.shape[0]
+        return paddle.gather(x, rows)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        return sum_by_row(d_y, ctx.rows, ctx.count).astype(d_y.dtype), None
 
 
 def _copy(x: Tensor, order: list[int]) -> Tensor:

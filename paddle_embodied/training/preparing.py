@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import paddle
@@ -121,9 +121,9 @@ def build_optimizer(policy: nn.Layer, config: TrainingConfig) -> RuleOptimizer:
     )
 
 
-def sharding_stage(policy: nn.Layer, config: TrainingConfig, mesh: Any) -> ShardingStage0:
-    plan = policy.plan
+def sharding_stage(policy: nn.Layer, config: TrainingConfig, mesh: Any, narrow: Collection[str]) -> ShardingStage0:
+    plan, narrow = policy.plan, narrow if config.dtype == "bfloat16" else ()
     adapters = [name for name, _ in policy.named_parameters() if ".lora." in name]
     return STAGES[config.sharding_stage](
-        "dp", mesh, units=plan.units, dtype=config.dtype, float32=(*plan.float32, *adapters)
+        "dp", mesh, units=plan.units, dtype=config.dtype, float32=(*plan.float32, *adapters), narrow=narrow
     )

@@ -231,7 +231,8 @@ class Trainer:
         """Trains up to `train_iters`. Returns the signal that stopped it early, or 0."""
         first = self.step
         try:
-            stopped_by = self._run(iter(steps), held_out, saver, logs)
+            with self.computing():  # so that the parameters' labels come off once, and not in every step
+                stopped_by = self._run(iter(steps), held_out, saver, logs)
         except Exception as error:
             self._before_step.restore()
             step = None if self._is_updating or self.step in (first, self.skipped) else self.step

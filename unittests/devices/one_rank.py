@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 import paddle
+import pytest
 
 from paddle_embodied import export, load_policy, ops
 from paddle_embodied.api import precompute
@@ -16,11 +17,12 @@ from paddle_embodied.api.assembly import assemble
 from paddle_embodied.models.cosmos3 import policy as cosmos3_policy
 from paddle_embodied.nn.layers import Linear
 from paddle_embodied.ops import devices, precision
-from paddle_embodied.ops.arrays import to_array
+from paddle_embodied.ops.arrays import to_array, to_tensor
 from unittests.devices.harness import DEVICE, NAMES, STEPS, counted
 from unittests.devices.runs import config_from, watched_run
 from unittests.launching import report_cases
 from unittests.named_values import normal, pixels
+from unittests.ops.gpu_stand_ins import pretend_graphs
 
 
 def trains_and_resumes(start, folder):
@@ -73,7 +75,8 @@ def long_clip_errors(start, folder):
 def observation_for(policy):
     ((name, robot),) = policy.metadata["robots"].items()
     images = {camera: pixels(camera, *size, 3) for camera, size in robot["cameras"].items()}
-    return {"images": images, "state": np.full(robot["state_dim"], 0.1), "prompt": "lift it", "embodiment": name}
+    state = np.full(robot["state_dim"], 0.1)
+    return {"images": images, "state": state, "prompt": "lift it", "embodiment": name, "step": 0}
 
 
 def serves(folder):
@@ -93,7 +96,8 @@ def serves(folder):
         report[key] = {
             "actions": policy.infer(observation)["actions"].tolist(),
             "bytes": {part: sum(p.size * p.element_size() for p in item.parameters()) for part, item in layers.items()},
-            "on_cpu": [p.place.is_cpu_place() for item in layers.values() for p in item.parameters()],
+            "on_cpu": [part for part, item in layers.items() for p in item.parameters() if p.place.is_cpu_place()],
+            "tensors": sum(len(item.parameters()) for item in layers.values()),
             "downloaded_for_metadata": for_metadata,
         }
     return report
@@ -126,9 +130,9 @@ def product_types(start, folder):
 
 
 MOST_KERNELS = {
-    "pi05_tiny": 640,
-    "groot_n1_7_tiny": 1110,
-    "lingbot_va_tiny": 635,
+    "pi05_tiny": 435,
+    "groot_n1_7_tiny": 715,
+    "lingbot_va_tiny": 525,
 }  # in a step, with a twentieth to spare
 
 
@@ -141,15 +145,33 @@ def kernels_in_a_step(start, folder):
     return counted("kernels") - before
 
 
-def kept_by_a_linear_layer():
-    """What a forward pass in bfloat16 leaves on the device, as a share of the weight's bytes."""
-    device, layer, x = devices.select(DEVICE), Linear(1024, 1024), paddle.ones([1, 1024])
-    x.stop_gradient = False
-    before = paddle.device.memory_allocated()
-    with device.autocast("bfloat16"):
-        y = layer(x)
-    assert y.dtype == paddle.bfloat16
-    return (paddle.device.memory_allocated() - before) / (4 * layer.weight.size)
+def narrow_weights(start, folder):
+    """The types of a block's parameters, and whether a write into one of them outlasts an update at a rate of 0."""
+    run = assemble(config_from(start, folder, dtype="auto", lr_base=0.0, min_lr=0.0), folder)
+    first, second = run.policy.language[0].mlp.up_proj.weight, run.policy.language[0].mlp.gate_proj.weight
+    with contextlib.closing(run.training_steps()) as steps, run.trainer.computing():
+        run.trainer.train_step(next(steps))
+        first.set_value(paddle.ones_like(first))
+        run.trainer.train_step(next(steps))
+        with paddle.no_grad():
+            second.zero_()
+        run.trainer.train_step(next(steps))
+    types = {str(parameter.dtype) for parameter in run.policy.language[0].parameters()}
+    return {"types": sorted(types), "means": [float(to_array(item).astype("f").mean()) for item in (first, second)]}
+
+
+def shared_graphs(start):
+    """How many graphs have been recorded after loading and after prompts of many lengths, and the largest error."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        replays = pretend_graphs(monkeypatch)
+        monkeypatch.setattr(type(devices.find(DEVICE)), "has_graphs", True)
+        ordinary, replayed = (load_policy(start, device=DEVICE, cuda_graphs=choice) for choice in (False, True))
+        counts, errors, before = [len(set(replays))], [], len(replays)
+        for words in (1, 2, 9, 70):
+            seen = observation_for(ordinary) | {"prompt": "go " * words}
+            wanted, found = (policy.infer(seen)["actions"] for policy in (ordinary, replayed))
+            errors.append(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+    return {"graphs": [*counts, len(set(replays))], "replays": len(replays) - before, "error": float(max(errors))}
 
 
 def _groups():
@@ -162,6 +184,8 @@ OPERATIONS = {
     "layer norm by token": lambda x, _, a, b: ops.layer_norm(x, a, b, _groups()),
     "layer norm by one row": lambda x, _, a, b: ops.layer_norm(x, a[:1], b[:1]),
     "gate by token": lambda x, y, a, _: ops.gated_residual(x, y, a, _groups()),
+    "gate by run": lambda x, y, a, _: ops.gated_residual(x, y, a, to_tensor(np.array([2, 2, 0, 0, 2, 2], np.int32))),
+    "norm by sample": lambda x, _, a, b: ops.rms_norm(x, a, b, to_tensor(np.arange(6, dtype=np.int32) // 2)),
     "one gate": lambda x, y, a, _: ops.gated_residual(x, y, a[0]),
 }
 
@@ -192,4 +216,6 @@ if __name__ == "__main__":
     for name in MOST_KERNELS:
         cases[f"{name} kernels"] = functools.partial(kernels_in_a_step, starts / name, folder / "unused")
     cases["types"] = functools.partial(product_types, starts / "pi05_tiny", folder / "unused")
-    report_cases(cases | {"kept by a linear layer": kept_by_a_linear_layer, "operations": operation_errors})
+    cases["narrow"] = functools.partial(narrow_weights, starts / "pi05_tiny", folder / "unused")
+    cases["graphs"] = functools.partial(shared_graphs, starts / "pi05_tiny")
+    report_cases(cases | {"operations": operation_errors})

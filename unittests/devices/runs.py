@@ -1,6 +1,7 @@
 """Short runs that start from weights made on a CPU, since each kind of device draws its own random numbers."""
 
 import contextlib
+import json
 from unittest.mock import patch
 
 from paddle_embodied import load_config, train
@@ -19,6 +20,7 @@ def make_start(name, folder):
 
 def config_from(start, folder, *dotlist, **flags):
     common = {"device": DEVICE, "train_iters": STEPS, "save_interval": 0, "pretrained_checkpoint": str(start)}
+    common |= {"dtype": "float32"}
     return load_config(start.name, *dotlist, **FLAGS | common | {"output_dir": folder} | flags)
 
 
@@ -39,6 +41,7 @@ def watching(owner, method, counter):
 
 def watched_run(config):
     """Trains, and reports the curves and the downloads."""
+    overlaps = counted("overlaps")
     with (
         watching(Trainer, "_add_micro_batch", "downloads") as in_passes,
         watching(Trainer, "train_step", "downloads") as in_updates,
@@ -48,8 +51,11 @@ def watched_run(config):
     ):
         outcome = train(config)
     newest = outcome.folder / "checkpoints" / f"step_{outcome.step}"
+    rows = map(json.loads, (outcome.folder / "metrics.jsonl").read_text().splitlines())
     return {
         "curves": curves(outcome.folder),
+        "action_errors": [row["val_action_error"] for row in rows if "val_action_error" in row],
+        "overlaps": counted("overlaps") - overlaps,
         "in_passes": in_passes,
         "in_updates": in_updates,
         "in_steps": in_steps,

@@ -8,7 +8,8 @@ from paddle_embodied import load_config, load_policy
 from paddle_embodied.api.memory import training_advice
 from paddle_embodied.cli import main
 from paddle_embodied.core.errors import UserError
-from unittests.devices.harness import DEVICE, command, needs_simulator
+from paddle_embodied.ops import devices
+from unittests.devices.harness import DEVICE, IS_SIMULATED, command, needs_simulator
 
 TRAIN = ["train", "--model-name", "pi05_tiny", "--dataset-format", "dummy", "--train-iters", "1", "--no-visualdl"]
 
@@ -25,6 +26,13 @@ def test_doctor_on_one_device_says_what_it_could_not_try():
     status, output = command("doctor", "--device", "sim:0", SIM_DEVICES=1, SIM_FUSED=0)
     assert status == 0, output
     assert re.search(r"flash attention +not available", output) and re.search(r"collectives +not tried", output)
+
+
+def test_a_cpu_build_beside_an_nvidia_driver_is_pointed_out(tmp_path, monkeypatch, capsys):
+    for folder, has_driver, flags in (("plain", False, []), ("unused", True, []), ("meant", True, ["--device", "cpu"])):
+        monkeypatch.setattr(devices, "NVIDIA_DRIVER", tmp_path if has_driver else tmp_path / "absent")
+        assert main([*TRAIN, "--num-workers", "0", "--output-dir", tmp_path / folder, *flags]) == 0
+        assert ("Paddle's CPU build" in capsys.readouterr().err) == (folder == "unused" and IS_SIMULATED)
 
 
 @needs_simulator

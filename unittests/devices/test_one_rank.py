@@ -35,7 +35,7 @@ def test_a_step_downloads_once_and_a_save_only_what_it_writes(name, reports):
 def test_loading_downloads_nothing_unless_encoders_run(reports):
     assert reports["pi05_tiny trains"]["whole"]["in_steps"] == [1] * STEPS
     cached = reports["every option"]
-    assert cached["in_steps"] == [1] * STEPS and cached["in_validations"] == [1]
+    assert cached["in_steps"] == [1] * STEPS and cached["in_validations"] == [1, 1]  # one is the rehearsal
 
 
 def test_every_option_at_once(reports):
@@ -57,8 +57,8 @@ def test_the_bound_catches_a_long_sum_in_bfloat16(reports):
 
 def test_each_layer_computes_in_the_type_of_its_plan(reports):
     types = reports["types"]
-    assert types["vision"] == types["action_out_proj"] == ["paddle.float32"]
-    assert types["language"] == types["expert"] == ["paddle.bfloat16"]
+    assert types["action_in_proj"] == types["action_out_proj"] == ["paddle.float32"]
+    assert types["vision"] == types["language"] == types["expert"] == ["paddle.bfloat16"]
 
 
 @needs_simulator
@@ -67,8 +67,12 @@ def test_a_step_launches_few_kernels(name, most, reports):
     assert 0 < reports[f"{name} kernels"] <= most
 
 
-def test_no_cast_of_a_weight_outlives_the_forward_pass(reports):
-    assert reports["kept by a linear layer"] < 0.01
+def test_a_blocks_weights_are_bfloat16_by_default_and_can_be_written(reports):
+    assert reports["narrow"] == {"types": ["paddle.bfloat16"], "means": [1, 0]}
+
+
+def test_prompts_of_any_length_replay_the_graphs_that_loading_recorded(reports):
+    assert reports["graphs"] == {"graphs": [4, 4], "replays": 4, "error": pytest.approx(0, abs=0.01)}
 
 
 @pytest.mark.parametrize("operation", one_rank.OPERATIONS)
@@ -83,8 +87,9 @@ def test_an_export_serves_in_both_types(name, reports):
     errors = {key: np.linalg.norm(item["actions"] - wanted) / np.linalg.norm(wanted) for key, item in served.items()}
     assert errors["float32"] < 1e-5 and 10 * errors["float32"] < errors["default"] < 0.02
     assert 0 < errors["cpu in bfloat16"] < 0.02
-    assert all(served["cpu"]["on_cpu"]) and not any(served["default"]["on_cpu"])
+    assert len(served["cpu"]["on_cpu"]) == served["cpu"]["tensors"]
+    assert set(served["default"]["on_cpu"]) == {"text"} & set(served["default"]["bytes"])  # umT5 waits on the host
     for part, size in served["float32"]["bytes"].items():  # the policy and each of its encoders
         assert served["default"]["bytes"][part] < 0.85 * size
-    tensors = len(served["default"]["on_cpu"])
+    tensors = served["default"]["tensors"]
     assert served["default"]["downloaded_for_metadata"] <= 512 * tensors  # the fingerprint reads the start of each

@@ -10,8 +10,8 @@ import pytest
 
 from paddle_embodied import train
 from unittests.devices import several_ranks
-from unittests.devices.harness import NAMES, needs_simulator, run_on_device
-from unittests.devices.runs import config_from
+from unittests.devices.harness import NAMES, command, needs_simulator, run_on_device
+from unittests.devices.runs import config_from, watched_run
 from unittests.slow import RUNS_SLOW_TESTS
 from unittests.training.runs import curves
 
@@ -31,7 +31,21 @@ WAITS = {
     "a layer's weights": ("all_gather_into_tensor", {"sharding_stage": 3, "train_iters": 1}),
     "gradients across groups": ("all_reduce", {"sharding_stage": 1, "hsdp_shard_size": 1, "train_iters": 1}),
 }
+VALIDATING = {"sharding_stage": 3, "validation_episodes": 1, "eval_samples": 4, "train_iters": 1}
 MUON = {"optimizer": "Muon", "train_iters": 2}  # which gathers whole tensors for its update
+
+PAUSING = """
+import time
+from paddle_embodied.core.registry import register_trainer
+from paddle_embodied.training.trainer import Trainer
+
+@register_trainer("pausing")
+class Pausing(Trainer):
+    def loss_sums(self, batch):
+        if (self.world.rank, self.step) == (1, 4):  # by now the pass has a schedule, and no rank asks the others
+            self.policy.expert[0].register_forward_pre_hook(lambda *_: time.sleep(600))
+        return super().loss_sums(batch)
+"""
 
 
 def launch(ranks, folder, starts, runs, **settings):
@@ -41,7 +55,9 @@ def launch(ranks, folder, starts, runs, **settings):
 @pytest.fixture(scope="module")
 def on_two(starts, tmp_path_factory):
     half = {"bfloat16": ("pi05_tiny", STAGES[3] | {"dtype": "bfloat16"})}
-    return launch(2, tmp_path_factory.mktemp("two"), starts, RUNS | half, SIM_DELAY_MS=5)
+    half["bfloat16, accumulating"] = ("pi05_tiny", {"dtype": "bfloat16", "gradient_accumulation_steps": 2})
+    more = {"validating": ("pi05_tiny", VALIDATING), "no lock": ("pi05_tiny", STAGES[3] | {"without_lock": True})}
+    return launch(2, tmp_path_factory.mktemp("two"), starts, RUNS | half | more, SIM_DELAY_MS=5, SIM_LAUNCH_MS=3)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +74,28 @@ def test_two_ranks_give_the_cpus_run(label, on_two, cpu_curves):
     np.testing.assert_allclose(on_two[label][0]["curves"], cpu_curves[RUNS[label][0]], rtol=1e-5)
 
 
-def test_stage_3_in_bfloat16_stays_close(on_two, cpu_curves):
-    np.testing.assert_allclose(on_two["bfloat16"][0]["curves"], cpu_curves["pi05_tiny"], rtol=0.02)
+@pytest.mark.parametrize("label", ["bfloat16", "bfloat16, accumulating"])
+def test_bfloat16_stays_close(label, on_two, cpu_curves):
+    np.testing.assert_allclose(on_two[label][0]["curves"], cpu_curves["pi05_tiny"], rtol=0.02)
+
+
+def test_a_validation_scores_the_cpus_actions(on_two, starts, tmp_path):
+    wanted = watched_run(config_from(starts / "pi05_tiny", tmp_path, device="cpu", **VALIDATING))["action_errors"]
+    assert wanted and on_two["validating"][0]["action_errors"] == pytest.approx(wanted, rel=1e-4)
+
+
+@needs_simulator
+def test_no_wait_overlaps_a_launch(on_two):
+    assert {label for label, ranks in on_two.items() if any(run["overlaps"] for run in ranks)} == {"no lock"}
+
+
+@needs_simulator
+def test_a_rank_inside_a_collective_names_the_late_one_and_ends(tmp_path):
+    (tmp_path / "pausing.py").write_text(PAUSING)
+    flags = ["--model-name", "pi05_tiny", "--dataset-format", "dummy", "--num-workers", 0, "--sharding-stage", 3]
+    flags += ["--import", tmp_path / "pausing.py", "--trainer-type", "pausing", "--output-dir", tmp_path / "run"]
+    status, output = command("train", "--nproc", 2, "--device", "sim", "--rank-timeout", 20, *flags, SIM_TIMEOUT_S=600)
+    assert status == 1 and "Rank 1 did not arrive within 20 s" in output, output
 
 
 @needs_simulator

@@ -53,9 +53,18 @@ def flashmask_attention(query, key, value, startend_row_indices):
 
 
 def rms_norm(input, normalized_shape, weight, eps):
-    assert input.ndim == 2 and weight.shape == normalized_shape == input.shape[1:] and weight.dtype == input.dtype
+    assert weight.shape == normalized_shape == input.shape[-1:] and weight.dtype == input.dtype
     inverse = paddle.rsqrt(input.square().mean(-1, keepdim=True) + eps)
-    return input * inverse * weight, inverse[:, 0]
+    return input * inverse * weight, inverse[..., 0]
+
+
+def fused_rms_norm(x, norm_weight, norm_bias, epsilon, begin_norm_axis):
+    assert begin_norm_axis == x.ndim - 1 and norm_bias.shape == norm_weight.shape and norm_bias.dtype == x.dtype
+    return rms_norm(x, x.shape[-1:], norm_weight, epsilon)[0] + norm_bias, None
+
+
+def gelu_product(x, weight, bias):
+    return functional.gelu(functional.linear(x, weight, bias), approximate=True)
 
 
 def fused_rotary_position_embedding(q, sin, cos, use_neox_rotary_style):
@@ -71,7 +80,7 @@ def pretend_gpu(half=paddle.float32, **broken):
     """Yields a count of each operation's calls. `broken` replaces stand-ins by name. A CPU lacks half products."""
     calls = collections.Counter()
     owners = {attention.kernels: [flash_attn_unpadded], functional: [flashmask_attention, rms_norm]}
-    owners[incubating] = [fused_rotary_position_embedding]
+    owners |= {incubating: [fused_rotary_position_embedding, fused_rms_norm], internals: [gelu_product]}
 
     def counted(name, real, stand_in):
         def call(*args, **kwargs):
@@ -91,8 +100,8 @@ def pretend_gpu(half=paddle.float32, **broken):
         adamw = internals.fused_adamw  # the real one, since this kernel exists on a CPU too
         stack.enter_context(patch.object(internals, "fused_adamw", counted("adamw", adamw, adamw)))
         stack.enter_context(patch.multiple(self_check, is_on_accelerator=lambda _: True, HALF_TYPES=(half,)))
-        self_check.passes.cache_clear()
-        stack.callback(self_check.passes.cache_clear)
+        self_check.verdicts.clear()
+        stack.callback(self_check.verdicts.clear)
         yield calls
 
 

@@ -1,12 +1,14 @@
 """What we pass to Paddle's GPU operations, and what happens when one of them is missing or wrong."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import paddle
 import pytest
 
 from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.ops import arrays, checklist, devices
+from paddle_embodied.ops import arrays, checklist, devices, graphs
 from paddle_embodied.ops.attention import FLASH_CHECKS
 from paddle_embodied.ops.gpu.attention import mask_columns, sequences
 from unittests.named_values import normal
@@ -18,8 +20,8 @@ from unittests.parity import assert_close
 
 def test_every_path_passes_its_self_check():
     with pretend_gpu() as calls:
-        assert [check.fault_of_fused() for check in checklist.FUSED_CHECKS] == [""] * 9
-    assert len(calls) == 5
+        assert [check.fault_of_fused() for check in checklist.FUSED_CHECKS] == [""] * 12
+    assert len(calls) == 7
 
 
 def test_random_ranges_reach_the_kernels_unchanged():
@@ -89,6 +91,22 @@ def test_a_failed_path_warns_once_and_the_plain_form_runs(stand_in, cause, caplo
             agrees_with_plain(ops.rms_norm, normal("x", 5, 8), normal("gain", 8))
     (warning,) = caplog.messages
     assert "RMS norm" in warning and cause in warning
+
+
+def test_serving_keeps_a_kernel_whose_backward_pass_is_wrong(caplog):
+    x = paddle.to_tensor(normal("x", 5, 8))
+    with pretend_gpu(rms_norm=with_a_wrong_gradient) as calls, paddle.no_grad():
+        assert not checklist.check_fused_operations(backward=False)
+        calls.clear()
+        ops.rms_norm(x)
+    assert calls == {"rms_norm": 1} and not caplog.messages
+
+
+def test_a_graph_is_recorded_on_the_device_in_use(monkeypatch):
+    made = Mock()
+    monkeypatch.setattr(graphs.graphs, "CUDAGraph", made)
+    graphs.record(lambda: None)
+    assert made.call_args.args[0].is_cpu_place()
 
 
 def test_uploads_are_pinned_and_run_one_batch_ahead(monkeypatch):

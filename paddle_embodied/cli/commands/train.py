@@ -8,6 +8,7 @@ from pathlib import Path
 
 from paddle_embodied.cli import console, nodes, settings, supervisor
 from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.core.processes import SUPERVISOR
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     is_job = arguments.nnodes != 1 or arguments.max_restarts > 0
     if supervisor.is_rank():
         require(
-            not is_job or console.SUPERVISOR in os.environ,
+            not is_job or SUPERVISOR in os.environ,
             "--nnodes and --max-restarts start the ranks themselves. Run the command without Paddle's launcher.",
         )
     elif is_job or arguments.nproc != 1:

@@ -11,6 +11,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_embodied.core.exposure import confine_listener, own_host
+from paddle_embodied.distributed.comm.device_tasks import DeviceTask
 from paddle_embodied.ops import internals
 
 Result = Callable[[], Tensor]
@@ -110,16 +111,16 @@ class ProcessGroup:
         """From the group's first rank, in place."""
         if self.size > 1:
             self._note("broadcast", tensor)
-            self.backend.broadcast(tensor, 0, True).wait()
+            self._launch("broadcast", tensor, 0)()
 
     # Each `start_` method returns a function that gives the result. Under NCCL the bytes move on a stream of their
     # own, and only that function makes the computing stream wait for them. Gloo has finished by then.
 
     def _launch(self, name: str, *arguments: Any) -> Callable[[], Any]:
-        task = getattr(self.backend, name)(*arguments, self.is_gloo)
         if self.is_gloo:
-            task.wait()
-        return (lambda: None) if self.is_gloo else task.wait
+            getattr(self.backend, name)(*arguments, True).wait()
+            return lambda: None
+        return DeviceTask(getattr(self.backend, name), arguments).wait
 
     def start_all_reduce(self, tensor: Tensor) -> Result:
         """In place."""
@@ -128,12 +129,14 @@ class ProcessGroup:
         self._note("all_reduce", tensor, passes=2)
         return _after(self._launch("all_reduce", tensor, internals.SUM), tensor)
 
-    def start_all_gather(self, whole: Tensor) -> Result:
-        """Each rank has filled its own part of `whole`, and gets the others."""
+    def start_all_gather(self, whole: Tensor, own: Tensor) -> Result:
+        """Fills `whole` with each rank's `own`, which may be its part of `whole`."""
         if self.size > 1:
             self._note("all_gather", whole)
         if self.has_own_stream:
-            return _after(self._launch("all_gather_into_tensor", whole, self.part(whole, self.index)), whole)
+            return _after(self._launch("all_gather_into_tensor", whole, own), whole)
+        if own.data_ptr() != self.part(whole, self.index).data_ptr():
+            internals.copy_into(self.part(whole, self.index), own)
         if self.is_gloo:  # its all-gather goes through a copy, and takes twice as long as these broadcasts
             for owner in range(self.size):
                 self._launch("broadcast", self.part(whole, owner), owner)
@@ -144,7 +147,7 @@ class ProcessGroup:
         if self.size == 1:
             return lambda: whole
         self._note("reduce_scatter", whole)
-        received = paddle.empty([whole.shape[0] // self.size], whole.dtype)
+        received = internals.empty_beside(whole, whole.shape[0] // self.size, whole.dtype)
         if not self.is_gloo:
             return _after(self._launch("reduce_scatter_tensor", received, whole, internals.SUM), received)
         # Gloo has none. A scatter from each rank sends the same bytes, and is twice as fast as a reduce to each.

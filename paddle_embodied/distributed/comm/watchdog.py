@@ -2,19 +2,26 @@
 
 A collective cannot say whom it waits for. So a thread on each rank keeps a heartbeat in one of Paddle's key-value
 stores, which rank 0 hosts. Nothing here is on the path of a step.
+
+A rank that waits inside a device's collective cannot be interrupted, so there the thread ends the process.
 """
 
+import faulthandler
 import json
+import os
 import threading
 import time
 from typing import Any
 
 from paddle_embodied.core.errors import LostRankError, RankError, UserError, brief
+from paddle_embodied.core.processes import report_failure
+from paddle_embodied.distributed.comm.device_tasks import DeviceTask
 
 BEAT_SECONDS = 0.5
 _SILENT_BEATS = 5  # a rank that misses this many has stopped, or cannot be reached
 _ANSWER_SECONDS = 15.0  # for a diagnosis. Without a link to the store, its calls do not return
 _LINGER_SECONDS = 3.0  # that a failing rank stays, so that the others can read why
+_STUCK_SECONDS = 5.0  # inside a device's collective, once a failure is known
 
 
 class Watchdog:
@@ -30,6 +37,8 @@ class Watchdog:
         self._beat()
         self._thread = threading.Thread(target=self._work, name="watchdog", daemon=True)
         self._thread.start()
+        self._guard = threading.Thread(target=self._guard_device, name="device watchdog", daemon=True)
+        self._guard.start()
 
     def announce(self, error: BaseException) -> None:
         """Lets the other ranks show this one's error, instead of a lost connection."""
@@ -49,6 +58,7 @@ class Watchdog:
         """A thread that is still inside Paddle when Python shuts down would abort the process."""
         self._is_stopping = True
         self._finish(_LINGER_SECONDS)
+        self._guard.join(_LINGER_SECONDS)
 
     def _finish(self, seconds: float) -> None:
         self._wake.set()
@@ -66,9 +76,23 @@ class Watchdog:
         except Exception:  # Paddle raises several kinds when the store has gone
             self.failure = self.failure or _stopped([0])
 
+    def _guard_device(self) -> None:
+        while not self._is_stopping:
+            time.sleep(BEAT_SECONDS / 2)
+            if not DeviceTask.launched:
+                continue
+            # If the blocked call holds Python's lock, no thread of ours runs again. This timer needs none.
+            faulthandler.dump_traceback_later(self.timeout + 2 * _ANSWER_SECONDS, exit=True)
+            stalled = DeviceTask.stalled_for()
+            if stalled > self.timeout or (self.failure and stalled > _STUCK_SECONDS):
+                error = self.failure or self.diagnose(has_timed_out=True)
+                report_failure(error, f"Error: {error}")
+                os._exit(1)
+        faulthandler.cancel_dump_traceback_later()
+
     def _beat(self) -> None:
         self._beats += 1
-        self._store.set(f"beat/{self.rank}", json.dumps([self._beats, self.is_waiting]))
+        self._store.set(f"beat/{self.rank}", json.dumps([self._beats, self.is_waiting or DeviceTask.stalled_for() > 0]))
 
     def _find_missing_ranks(self) -> RankError | None:
         def read() -> list[list]:

@@ -15,11 +15,10 @@ from paddle_embodied.core.errors import require
 from paddle_embodied.distributed.comm.collectives import Result
 from paddle_embodied.distributed.comm.scheduler import Collective, Phase
 from paddle_embodied.distributed.sharding.labels import without_label
-from paddle_embodied.distributed.sharding.partition import dtype_name
+from paddle_embodied.distributed.sharding.partition import BucketPlan, dtype_name
 from paddle_embodied.distributed.sharding.stages import ShardGroups
 from paddle_embodied.ops import internals
 from paddle_embodied.ops.arrays import passing_buffer, to_array, to_tensor
-from paddle_embodied.ops.precision import NARROW_COPY
 
 WEIGHT = "weight"  # the slot of the parameters themselves; update rules add slots for their state
 _ALIGNMENT = 16  # elements: one cache line
@@ -38,9 +37,10 @@ class Slice:
     end: int
     has_gradient: bool = False  # on this rank; and once the gradients have been summed, on any rank
     steps: int = 0  # updates so far
+    version: int = 0  # of the parameter when its value was last taken, which each in-place operation raises
 
     def window(self, whole: Tensor) -> Tensor:
-        return internals.window(whole, self.start, self.end).reshape(self.parameter.shape)
+        return internals.shaped(internals.window(whole, self.start, self.end), self.parameter.shape)
 
     def write(self, whole: Tensor, value: Tensor) -> None:
         flat = internals.same_contents(without_label(value)).reshape([-1]).astype(whole.dtype)
@@ -70,23 +70,23 @@ class Bucket:
     parameters are windows onto the replica or, with `on_demand`, onto a copy that exists only while their layer runs.
     """
 
-    def __init__(
-        self, parameters: Mapping[str, Tensor], shard_groups: ShardGroups, dtype: str, on_demand: bool
-    ) -> None:
-        self.shard_groups, self.dtype, self.on_demand = shard_groups, dtype, on_demand
+    def __init__(self, plan: BucketPlan, shard_groups: ShardGroups) -> None:
+        self.shard_groups, self.dtype, self.on_demand = shard_groups, plan.dtype, plan.on_demand
         self.scheduler = shard_groups.world.scheduler
         self.number = next(shard_groups.world.bucket_numbers)
         self.members: list[Slice] = []
         end = 0
-        for name, parameter in parameters.items():
+        for name, parameter in plan.parameters.items():
             start = _padded(end, _ALIGNMENT)
             end = start + math.prod(parameter.shape)
             self.members.append(Slice(name, parameter, start, end))
         self.trainable = not self.members[0].parameter.stop_gradient
-        self.parameter_dtype = dtype_name(self.members[0].parameter)
+        self.parameter_dtype = plan.parameter_dtype
+        self.is_narrowed = plan.parameter_dtype != dtype_name(self.members[0].parameter)
         self.state_dtype = "float64" if self.parameter_dtype == "float64" else "float32"
         self.size = _padded(end, _ALIGNMENT * shard_groups.shards.size)
         self.shard_size = self.size // shard_groups.shards.size
+        self._pieces = list(self._own_pieces())
         self.slots: dict[str, Tensor] = {}
         self.replica: Tensor | None = None
         self._readers: dict[str, Collective] = {}
@@ -95,7 +95,10 @@ class Bucket:
         self._exposed: Tensor | None = None  # with `on_demand`: the whole weights, while used outside their layer
         self._is_changing = False  # the shards are newer than `_exposed`
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> list[Piece]:
+        return self._pieces
+
+    def _own_pieces(self) -> Iterator[Piece]:
         first = self.shard_groups.shards.index * self.shard_size
         for member in self.members:
             start, end = max(member.start, first), min(member.end, first + self.shard_size)
@@ -141,16 +144,11 @@ class Bucket:
     def install(self, whole: Tensor) -> None:
         """Points the parameters at the whole weights."""
         widened = whole.astype(self.parameter_dtype)
-        keeps_narrow = whole.dtype == paddle.bfloat16 != widened.dtype and not whole.place.is_cpu_place()
         for member in self.members:
             internals.refill(without_label(member.parameter), member.window(widened))
-            vars(member.parameter).pop(NARROW_COPY, None)
-            if keeps_narrow:
-                setattr(member.parameter, NARROW_COPY, functools.partial(member.window, whole))
 
     def release(self) -> None:
         for member in self.members:
-            vars(member.parameter).pop(NARROW_COPY, None)
             internals.free(without_label(member.parameter))
 
     def fetch(self, phase: Phase, position: float) -> Future:
@@ -228,17 +226,25 @@ class Bucket:
             self._adopt_exposed()
             return
         assert self.replica is not None
-        self.reclaim_parameters(self.replica)
-        self._adopt(self.replica)
+        if self.reclaim_parameters(self.replica) | self._has_new_versions() or not self.is_narrowed:
+            self._adopt(self.replica)
 
-    def reclaim_parameters(self, whole: Tensor) -> None:
+    def _has_new_versions(self) -> bool:
+        before = [member.version for member in self.members]
+        for member in self.members:
+            member.version = member.parameter.inplace_version
+        return before != [member.version for member in self.members]
+
+    def reclaim_parameters(self, whole: Tensor) -> bool:
         """An assignment may give a parameter new memory. Copies its value into `whole`, and points it there again."""
-        base, width = whole.data_ptr(), whole.element_size()
+        base, width, has_moved = whole.data_ptr(), whole.element_size(), False
         for member in self.members:
             parameter = member.parameter
             if internals.has_memory(parameter) and parameter.data_ptr() != base + width * member.start:
                 member.write(whole, parameter)
                 internals.refill(without_label(parameter), member.window(whole))
+                has_moved = True
+        return has_moved
 
     def _adopt_exposed(self) -> None:
         if self._exposed is not None and not self._is_changing:
@@ -263,16 +269,16 @@ class Bucket:
             self.gather(self.slots[WEIGHT], self.replica)()
 
     def gather(self, shard: Tensor, whole: Tensor) -> Result:
-        own, shard = self.own_part(whole), internals.local(shard)
-        if own.data_ptr() != shard.data_ptr():
-            internals.copy_into(own, shard.astype(whole.dtype))
-        return self.shard_groups.shards.start_all_gather(whole)
+        return self.shard_groups.shards.start_all_gather(whole, internals.local(shard).astype(whole.dtype))
 
     def _gather_for_layer(self, is_wanted: bool | None) -> Result:
         self._adopt_exposed()
-        if not is_wanted and self.shard_groups.shards.has_own_stream and paddle.get_device() != "cpu":
+        shard = internals.local(self.slots[WEIGHT])
+        if shard.place.is_cpu_place():
+            return self.gather(shard, passing_buffer(self.size, self.dtype))
+        if not is_wanted and self.shard_groups.shards.has_own_stream:
             paddle.device.synchronize()  # or a rank that skips a whole pass would queue buffers for all of it
-        return self.gather(self.slots[WEIGHT], passing_buffer(self.size, self.dtype))
+        return self.gather(shard, internals.empty_beside(shard, self.size, getattr(paddle, self.dtype)))
 
     def _gather_slot(self, slot: str, _: Any) -> Result:
         return self._gather_shard(self.slots[slot])

@@ -62,13 +62,15 @@ class Engine:
         self.buckets: list[Bucket] = []
         by_unit: dict[nn.Layer, list[Bucket]] = {}
         for plan in plan_buckets(model, parameters, units, stage, self.shard_groups.level):
-            bucket = Bucket(plan.parameters, self.shard_groups, plan.dtype, on_demand=plan.unit is not None)
+            bucket = Bucket(plan, self.shard_groups)
             with paddle.no_grad():
                 bucket.fill(source)
             self.buckets.append(bucket)
-            if plan.unit is not None:
+            if plan.unit is not None and plan.on_demand:
                 by_unit.setdefault(units[plan.unit], []).append(bucket)
         self.trainable = [bucket for bucket in self.buckets if bucket.trainable]
+        # A second backward pass would add to a narrow parameter's gradient in bfloat16, and the shards add in float32.
+        self.reduce_in_backward |= any(bucket.is_narrowed for bucket in self.trainable)
         self.gradients = {bucket: Gradients(bucket) for bucket in self.trainable}
         self.members = [member for bucket in self.trainable for member in bucket.members]
         self.gatherer = Gatherer(by_unit, self.scheduler, self._backward_is_running)

@@ -10,8 +10,8 @@ from paddle_embodied.distributed.comm.collectives import Result
 from paddle_embodied.distributed.comm.scheduler import Phase
 from paddle_embodied.distributed.sharding import labels
 from paddle_embodied.distributed.sharding.bucket import Bucket, Slice
-from paddle_embodied.ops import internals
-from paddle_embodied.ops.flat import Part, write_parts
+from paddle_embodied.ops import devices, internals
+from paddle_embodied.ops.flat import Part, joined_parts, write_parts
 
 
 class Gradients:
@@ -20,7 +20,7 @@ class Gradients:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.shard_groups = bucket, bucket.shard_groups
         # Gradients of half-precision parameters are summed in float32. Gloo's float16 sums overflow.
-        self.dtype = bucket.dtype if bucket.parameter_dtype == "float32" else bucket.state_dtype
+        self.dtype = bucket.dtype if bucket.parameter_dtype == "float32" or bucket.is_narrowed else bucket.state_dtype
         self.reduced: Tensor | None = None  # this rank's shard of the sum so far
         self.arrived: set[Slice] = set()  # whose `grad` is waiting to be reduced
         self.averagings = 0  # how often the whole gradient has been given back to the parameters
@@ -55,7 +55,6 @@ class Gradients:
         """Moves the parameters' gradients into one Partial buffer. A missing one counts as zero."""
         # A window that is not a parameter's gradient may still be in use, as when a layer runs twice.
         in_place = self._handed_out if all(map(self._is_in_place, self._handed_out)) else set()
-        flat = self._next_partial if in_place else paddle.empty([self.bucket.size], self.dtype)
         parts = []
         for member in self.bucket.members:
             gradient = internals.gradient(member.parameter)
@@ -63,7 +62,11 @@ class Gradients:
                 if gradient.is_selected_rows():
                     raise UserError(f"{member.name} has a sparse gradient. Build it with sparse=False.")
                 parts.append(Part(member.start, member.end, None if member in in_place else gradient))
-        write_parts(flat, parts)
+        if devices.current().is_accelerator:
+            flat = joined_parts(parts, self.bucket.size, self.dtype)
+        else:
+            flat = self._next_partial if in_place else paddle.empty([self.bucket.size], self.dtype)
+            write_parts(flat, parts)
         for member in self.bucket.members:
             internals.drop_gradient(member.parameter)
         self.arrived, self._handed_out, self._next_partial = set(), set(), None

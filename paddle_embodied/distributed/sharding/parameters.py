@@ -19,7 +19,6 @@ from paddle_embodied.distributed.sharding.gathering import Gatherer, Unit
 from paddle_embodied.distributed.sharding.refusals import failing_script_line
 from paddle_embodied.ops import internals
 from paddle_embodied.ops.cpu.native import GRADIENT_BUFFER
-from paddle_embodied.ops.precision import NARROW_COPY
 
 _WITHOUT_MEMORY = ("holds no memory", "not initialized yet", "is not defined yet")
 
@@ -71,6 +70,10 @@ class ManagedParameter(internals.Parameter):
     def clear_gradient(self, set_to_zero: bool = True) -> None:
         self.owner.engine.clear_gradient(self.owner.bucket, self.owner.member, set_to_zero)
 
+    def set_value(self, value: Any) -> None:
+        self.owner.member.version = -1  # Paddle does not count it as an in-place operation
+        super().set_value(value)
+
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         mesh = self.replicate_label and self.replicate_label.mesh
 
@@ -83,7 +86,7 @@ class ManagedParameter(internals.Parameter):
     def __deepcopy__(self, memo: dict) -> Tensor:
         with paddle.no_grad():
             value = internals.local(self.clone())
-        settings = {key: item for key, item in vars(self).items() if key not in ("owner", GRADIENT_BUFFER, NARROW_COPY)}
+        settings = {key: item for key, item in vars(self).items() if key not in ("owner", GRADIENT_BUFFER)}
         memo[id(self)] = internals.dense_parameter(self, value, copy.deepcopy(settings, memo))
         return memo[id(self)]
 

@@ -10,12 +10,16 @@ from paddle_embodied.core import paths
 from paddle_embodied.distributed.sharding.stages import ShardingStage0
 from paddle_embodied.ops import internals
 
+_MOST_LEFT_WHOLE = 1 << 16  # elements. Beside narrow parameters, so small a one is not worth a collective of its own
+
 
 @dataclass
 class BucketPlan:
     unit: str | None  # None for parameters that are always whole
     trainable: bool
-    dtype: str
+    dtype: str  # in which its weights are stored and sent
+    parameter_dtype: str
+    on_demand: bool  # its parameters have values only while their unit runs
     parameters: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -70,7 +74,7 @@ def _owners(model: nn.Layer, units: Mapping[str, nn.Layer]) -> dict[int, str | N
 def plan_buckets(
     model: nn.Layer, parameters: Mapping[str, Tensor], units: Mapping[str, nn.Layer], stage: ShardingStage0, level: int
 ) -> list[BucketPlan]:
-    """In the model's order. A unit has buckets of its own where it must be gathered or widened before use."""
+    """In the model's order. A unit has buckets of its own where it is sharded or stored in bfloat16."""
     owners = _owners(model, units)
     plans: list[BucketPlan] = []
     filling: dict[tuple, BucketPlan] = {}
@@ -79,11 +83,17 @@ def plan_buckets(
         dtype = own_dtype = dtype_name(parameter)
         if unit is not None and dtype == "float32" and not any(paths.is_under(name, p) for p in stage.float32):
             dtype = stage.dtype
-        key = (unit if level == 3 or dtype != own_dtype else None, not parameter.stop_gradient, dtype, own_dtype)
-        if key not in filling or (key[0] is None and _is_full(filling[key], parameter, stage.bucket_mb)):
-            filling[key] = BucketPlan(*key[:3])
+        computed = dtype if name in stage.narrow else own_dtype
+        if stage.narrow and computed == own_dtype and math.prod(parameter.shape) <= _MOST_LEFT_WHOLE:
+            unit, dtype = None, own_dtype
+        unit = unit if level == 3 or dtype != own_dtype else None
+        key = (unit, not parameter.stop_gradient, dtype, computed)
+        if key not in filling or (unit is None and _is_full(filling[key], parameter, stage.bucket_mb)):
+            filling[key] = BucketPlan(*key, on_demand=unit is not None and (level == 3 or dtype != computed))
             plans.append(filling[key])
         filling[key].parameters[name] = parameter
+    for plan in plans:  # vectors go last, since they often have no weight decay, and are then updated in one call
+        plan.parameters = dict(sorted(plan.parameters.items(), key=lambda item: len(item[1].shape) <= 1))
     return plans
 
 

@@ -1,6 +1,6 @@
 """What to shard, and over which ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ class ShardingStage0:
 
     `units` are the layer paths gathered one at a time at stage 3; by default, the members of each LayerList and
     top-level Sequential. With `dtype="bfloat16"` they are stored and sent in it, except the paths in `float32`.
+    They are widened while they compute, but for the parameters named in `narrow`, which become bfloat16 themselves.
     """
 
     level: ClassVar[int] = 0
@@ -28,6 +29,7 @@ class ShardingStage0:
     units: Sequence[str] | None = None
     dtype: str = "float32"
     float32: Sequence[str] = ()
+    narrow: Collection[str] = ()
     bucket_mb: float = 16.0
 
 

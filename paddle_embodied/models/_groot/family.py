@@ -29,7 +29,7 @@ from paddle_embodied.models._groot.processing import PrepareViews, with_short_si
 from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
 from paddle_embodied.robots.slots import SlotTable
 from paddle_embodied.robots.statistics import Statistics
-from paddle_embodied.transforms.images import ColorJitter, to_signed
+from paddle_embodied.transforms.images import ColorJitter, compact
 from paddle_embodied.transforms.vectors import ToggleGrippers
 
 Config = TypeVar("Config", bound=GrootConfig)
@@ -178,7 +178,7 @@ class Groot(Family[Config]):
         prompts = [sample.extras["tokens"] for sample in samples]
         tokens = np.concatenate(prompts)
         return Observations(
-            images=self.tower_input([to_signed(view[0]) for sample in samples for view in sample.images.values()]),
+            images=self.tower_input(compact([view[0] for sample in samples for view in sample.images.values()])),
             splice=Splice.of(tokens, tokens == processing.IMAGE),
             angles=rotary_angles(np.concatenate([self.positions(sample) for sample in samples]), self.config.language),
             causal_ranges=Ranges.blocks([len(prompt) for prompt in prompts], causal=True),

@@ -32,8 +32,11 @@ from paddle_embodied.nn.positions import Angles
 from paddle_embodied.nn.time_cache import kept, time_input
 from paddle_embodied.nn.token_loss import TokenHead
 from paddle_embodied.ops.arrays import to_tensor, to_tensors
+from paddle_embodied.ops.attention import takes_masks
+from paddle_embodied.ops.gpu.attention import MaskedRanges
 
 _BLOCKS = ("vision.layers.*", "language.*", "expert.*")
+_LENGTH_STEP = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,35 @@ class Prefix:
     cache: list[KeyValues]  # of each language layer
 
 
+def _with_fillers(batch: Pi05Observations, count: int) -> Pi05Observations:
+    """The prefix ends in so many more tokens, which only see each other."""
+    end, order = batch.prefix_order.shape[0], batch.prefix_order
+
+    def longer(x: Tensor) -> Tensor:
+        return paddle.concat([x, paddle.zeros([count, *x.shape[1:]], x.dtype)]) if count else x
+
+    if batch.remembered_states is not None:  # whose rows come after the text's
+        order = paddle.where(order >= end - batch.remembered_states.shape[0], order + count, order)
+    suffix_spans = [
+        span._replace(k_start=span.k_start + count, k_end=span.k_end + count) if span.k_start >= end else span
+        for span in batch.suffix_ranges.spans
+    ]
+    return dataclasses.replace(
+        batch,
+        tokens=longer(batch.tokens),
+        prefix_order=longer(order),
+        prefix_angles=Angles(longer(batch.prefix_angles.cos), longer(batch.prefix_angles.sin)),
+        prefix_ranges=MaskedRanges.of(Ranges([*batch.prefix_ranges.spans, (end, end + count, end, end + count)])),
+        suffix_ranges=MaskedRanges.of(Ranges(suffix_spans)),
+    )
+
+
 def plan_with(*heads: str) -> ParallelPlan:
     """`heads` are the layers that lead into the expert and out of it."""
     return ParallelPlan(
         units=("embed_tokens", *_BLOCKS),
         recompute=_BLOCKS,
-        float32=("vision", "projector", "expert_norm", "*.*.*_layernorm", *heads),
+        float32=("expert_norm", *heads),
         lora_targets=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
         lora_trained=heads,
     )
@@ -109,6 +135,15 @@ class PiPolicy(FlowPolicy):
         # All samples are at one time, so they share its row of the table. Given actions keep a row of their own.
         shared = (batch.suffix_owners >= batch.noise.shape[0]).astype("int32")
         return Prefix(dataclasses.replace(batch, suffix_owners=shared), self._run_prefix(batch, needs_output=False)[0])
+
+    def at_shared_lengths(self, batch: Pi05Observations) -> Iterator[Pi05Observations]:
+        """The prompt spells out the state, so its length changes as the arm moves."""
+        if not takes_masks(batch.noise):
+            yield batch
+            return
+        count, most = batch.tokens.shape[0], batch.noise.shape[0] * self.config.max_text_tokens
+        for length in range(-(-count // _LENGTH_STEP) * _LENGTH_STEP, max(count, most) + _LENGTH_STEP, _LENGTH_STEP):
+            yield _with_fillers(batch, length - count)
 
     @abc.abstractmethod
     def _run_expert(self, noisy: Tensor, time: Tensor, prefix: Prefix) -> Tensor:

@@ -12,7 +12,7 @@ from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.models._text.transcripts import TokenTargets, answer_targets, attention_spans
 from paddle_embodied.models.pi05.config import PiConfig
 from paddle_embodied.nn.positions import Angles, time_features
-from paddle_embodied.transforms.images import patchify, to_signed
+from paddle_embodied.transforms.images import compact, patchify
 
 
 def time_table(time: np.ndarray, config: PiConfig) -> np.ndarray:
@@ -65,15 +65,15 @@ class Pi05Targets:
 
 
 def _pixels(samples: Sequence[Sample], config: PiConfig) -> np.ndarray:
-    """Every sample's frames in -1..1, each in the middle of a square."""
+    """Every sample's frames as `compact` gives them, each in the middle of a square."""
     side = config.vision.image_size
     frames = [frame for sample in samples for view in sample.images.values() for frame in view]
-    squares = np.full((len(frames), side, side, 3), config.image_border, np.float32)
+    squares = np.full((len(frames), side, side, 3), 127.5 * (config.image_border + 1), np.float32)
     for square, frame in zip(squares, frames, strict=True):
         height, width = frame.shape[:2]
         top, left = (side - height) // 2, (side - width) // 2
-        square[top : top + height, left : left + width] = to_signed(frame)
-    return squares
+        square[top : top + height, left : left + width] = frame
+    return compact([squares])[0]
 
 
 def _language_tokens(sample: Sample) -> list[int]:

@@ -19,7 +19,7 @@ from paddle_embodied.models._text.family import acts
 from paddle_embodied.models._text.transcripts import TokenTargets, attention_spans
 from paddle_embodied.models.smolvla.config import SmolVlaConfig
 from paddle_embodied.nn.positions import Angles
-from paddle_embodied.transforms.images import to_signed
+from paddle_embodied.transforms.images import compact
 from paddle_embodied.transforms.vectors import pad_columns
 
 
@@ -69,9 +69,9 @@ class Targets:
 
 
 def _squares(samples: Sequence[Sample], side: int) -> list[np.ndarray]:
-    """In -1..1, with black above and to the left."""
+    """With black above and to the left."""
     frames = [view[0] for sample in samples for view in sample.images.values()]
-    return [to_signed(np.pad(item, ((side - item.shape[0], 0), (side - item.shape[1], 0), (0, 0)))) for item in frames]
+    return compact([np.pad(item, ((side - item.shape[0], 0), (side - item.shape[1], 0), (0, 0))) for item in frames])
 
 
 def prefix_starts(samples: Sequence[Sample], config: SmolVlaConfig) -> list[int]:

@@ -175,14 +175,14 @@ class _Unrecorded:
 
 def apply(operation: type[paddle.autograd.PyLayer], *arguments: Any) -> Any:
     """`operation.apply`, without autograd's bookkeeping where no argument needs a gradient."""
-    if _skipping.get() is not None or (paddle.is_grad_enabled() and _any_is_trained(arguments)):
+    if _skipping.get() is not None or needs_gradient(*arguments):
         tracer = _tracer.get()
         return operation.apply(*arguments) if tracer is None else tracer.apply(operation, arguments)
     return operation.forward(_Unrecorded(), *arguments)
 
 
-def _any_is_trained(arguments: Sequence[Any]) -> bool:
-    for argument in arguments:  # noqa: SIM110 - a generator would cost more than the check
+def needs_gradient(*arguments: Any) -> bool:
+    for argument in arguments if paddle.is_grad_enabled() else ():  # noqa: SIM110 - a generator would cost more than the check
         if not getattr(argument, "stop_gradient", True):
             return True
     return False

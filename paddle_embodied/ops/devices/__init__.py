@@ -1,6 +1,7 @@
 """The device that a process computes on: one object, with a small file for each kind."""
 
 import functools
+from pathlib import Path
 
 import paddle
 
@@ -9,8 +10,9 @@ from paddle_embodied.ops.devices.accelerators import Cuda, PlugIn, Xpu
 from paddle_embodied.ops.devices.base import Device
 from paddle_embodied.ops.devices.cpu import Cpu
 
-__all__ = ["Device", "current", "find", "kind_of", "select"]
+__all__ = ["Device", "current", "find", "kind_of", "select", "unused_gpu"]
 
+NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 _BUILT_IN: dict[str, type[Device]] = {"cpu": Cpu, "gpu": Cuda, "xpu": Xpu}
 
 
@@ -44,6 +46,16 @@ def find(choice: str = "auto") -> Device:
             "install Paddle's build or plug-in for your device, as docs/devices.md says."
         )
     return _named(wanted)
+
+
+def unused_gpu() -> str:
+    """What to do if this machine has NVIDIA's driver, and this build of Paddle cannot use it. Otherwise empty."""
+    if current().is_accelerator or paddle.is_compiled_with_cuda() or not NVIDIA_DRIVER.exists():
+        return ""
+    return (
+        "This machine has an NVIDIA driver, but this is Paddle's CPU build. Run `pip uninstall paddlepaddle`, and "
+        "install paddlepaddle-gpu as docs/devices.md says."
+    )
 
 
 def select(choice: str = "auto") -> Device:

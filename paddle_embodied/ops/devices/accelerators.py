@@ -49,6 +49,6 @@ class PlugIn(Device):
         """Paddle allows bfloat16 only to four vendors by name. So this enters as float16, and then changes the type."""
         with (
             paddle.amp.auto_cast(dtype="float16", custom_black_list=set(precision.SUMMING_OPERATIONS)),
-            internals.autocast_type("bfloat16"),
+            internals.AutocastType("bfloat16"),
         ):
             yield

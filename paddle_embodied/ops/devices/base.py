@@ -73,6 +73,10 @@ class Device:
         """Whether it multiplies matrices in bfloat16."""
         return _multiplies_bfloat16(self.name)
 
+    def prefers_bfloat16(self) -> bool:
+        """Whether that is its type where the user names none."""
+        return self.is_accelerator and self.has_bfloat16()
+
     def may_autocast(self, dtype: str) -> bool:
         """Whether a plan's float32 layers must be shielded from autocast, in a run of this type."""
         return True

@@ -1,5 +1,6 @@
-"""Attention over ranges by variable-length flash attention, or by FlashMask where that would repeat keys."""
+"""Attention over ranges by variable-length flash attention, or by FlashMask where that would copy keys."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from paddle.nn.functional import flash_attention as kernels
 
 from paddle_embodied.core.ranges import Ranges, Span, offsets
 from paddle_embodied.ops import devices, self_check
-from paddle_embodied.ops.arrays import constant
-from paddle_embodied.ops.rearranging import sum_by_row
+from paddle_embodied.ops.arrays import constant, to_tensor
+from paddle_embodied.ops.rearranging import repeated_rows
 from paddle_embodied.ops.self_check import SelfCheck
 
 _REMEMBERED = 64  # a pass has a few sets of ranges, and every layer asks again
@@ -24,10 +25,7 @@ class Sequences(NamedTuple):
     key_edges: np.ndarray
     causal: bool
     key_rows: np.ndarray | None  # which keys to lay end to end first, if they are not already
-
-    @property
-    def longest(self) -> list[int]:
-        return [int(np.diff(edges).max()) for edges in (self.query_edges, self.key_edges)]
+    longest: list[int]  # run of queries, and of keys
 
 
 @functools.lru_cache(_REMEMBERED)
@@ -45,8 +43,9 @@ def sequences(spans: tuple[Span, ...], queries: int, keys: int) -> Sequences | N
     if causal and not (are_squares and sum(span.q_end - span.q_start for span in spans) == queries):
         return None
     rows = np.concatenate(seen)
-    edges = (np.array(item, np.int32) for item in (query_edges, offsets(map(len, seen))))
-    return Sequences(next(edges), next(edges), causal, None if np.array_equal(rows, np.arange(keys)) else rows)
+    edges = [np.array(item, np.int32) for item in (query_edges, offsets(map(len, seen)))]
+    longest = [int(np.diff(item).max()) for item in edges]
+    return Sequences(edges[0], edges[1], causal, None if np.array_equal(rows, np.arange(keys)) else rows, longest)
 
 
 @functools.lru_cache(_REMEMBERED)
@@ -64,6 +63,23 @@ def mask_columns(spans: tuple[Span, ...], queries: int, keys: int) -> np.ndarray
     if (count != last - first).any() or not sees_any.all():
         return None
     return np.stack([last, first], axis=-1).astype(np.int32)[None, None]
+
+
+@dataclasses.dataclass(eq=False)
+class MaskedRanges(Ranges):
+    """Ranges whose mask is an input, so that one recorded graph serves others of the same size."""
+
+    columns: Tensor
+
+    @classmethod
+    def of(cls, ranges: Ranges) -> Ranges:
+        """`ranges` as they are if FlashMask cannot express them. They must reach the last query and the last key."""
+        columns = mask_columns(ranges.spans, ranges.queries, ranges.keys)
+        if columns is None:
+            return ranges
+        masked = cls(to_tensor(columns))
+        Ranges.__init__(masked, ranges.spans)
+        return masked
 
 
 WIDEST_HEAD, NARROW_HEAD = 256, 128
@@ -91,12 +107,12 @@ def flash_attention(
     unpadded_check = checks.wide_unpadded if padded > NARROW_HEAD else checks.unpadded
     layout = (ranges.spans, q.shape[0], k.shape[0])
     runs, columns = sequences(*layout), mask_columns(*layout)
-    repeats_keys = runs is None or runs.key_edges[-1] > k.shape[0]
-    if repeats_keys and columns is not None and masked_check.allows(q):
-        # Its version 2 takes no scale.
-        q, k, v = _widened(q * (scale * padded**0.5), k, v, key_bias, padded**-0.5, padded)
-        mixed = _masked(q, k, v, constant(columns))
-    elif runs is not None and unpadded_check.allows(q):
+    is_input = isinstance(ranges, MaskedRanges)
+    if (is_input or runs is None or runs.key_rows is not None) and columns is not None and masked_check.allows(q):
+        q = q if scale == padded**-0.5 else q * (scale * padded**0.5)  # its version 2 takes no scale
+        q, k, v = _widened(q, k, v, key_bias, padded**-0.5, padded)
+        mixed = _masked(q, k, v, ranges.columns if isinstance(ranges, MaskedRanges) else constant(columns))
+    elif runs is not None and not is_input and unpadded_check.allows(q):
         q, k, v = _widened(q, k, v, key_bias, scale, padded)
         mixed = _in_sequences(q, k, v, runs, scale)
     else:
@@ -115,28 +131,14 @@ def _unpadded(q: Tensor, k: Tensor, v: Tensor, *layout: Any, causal: bool) -> Te
 
 def _in_sequences(q: Tensor, k: Tensor, v: Tensor, runs: Sequences, scale: float) -> Tensor:
     if runs.key_rows is not None:
-        k, v = (_RepeatedRows.apply(x, constant(runs.key_rows)) for x in (k, v))
+        k, v = (repeated_rows(x, constant(runs.key_rows)) for x in (k, v))
     edges = constant(runs.query_edges), constant(runs.key_edges)
     return _unpadded(q, k, v, *edges, *runs.longest, scale, causal=runs.causal)
 
 
-class _RepeatedRows(paddle.autograd.PyLayer):
-    """A gather that stays in the type of x, and sums the gradients of a repeated row in float32."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
-        ctx.rows, ctx.count = rows, x.shape[0]
-        return paddle.gather(x, rows)
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> Any:
-        return sum_by_row(d_y, ctx.rows, ctx.count).astype(d_y.dtype), None
-
-
 def _widened(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, padded: int) -> list[Tensor]:
     """Heads of `padded` channels. The kernels take no bias, so it rides in two channels: rounded, and the remainder."""
-    q, k, extra = q.astype(v.dtype), k.astype(v.dtype), padded - v.shape[2]
-    if not extra:
+    if not (extra := padded - v.shape[2]):
         return [q, k, v]
     tails = [paddle.full([*x.shape[:2], extra], value, v.dtype) for x, value in ((q, 1.0), (k, 0.0), (v, 0.0))]
     if bias is not None:

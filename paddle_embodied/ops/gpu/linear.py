@@ -1,71 +1,43 @@
-"""Linear layers under an accelerator's autocast."""
+"""Linear layers on an accelerator. Paddle's own operations keep the weight itself for the backward pass."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops import precision
-from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops import internals, precision
+from paddle_embodied.ops.self_check import SelfCheck
+
+_STACK = "stacked_with_the_next"
 
 
-def is_under_autocast(x: Tensor) -> bool:
-    return not x.place.is_cpu_place() and precision.half_type() is not None and 0 not in x.shape
+def stack(first: Tensor, second: Tensor) -> None:
+    """Moves two weights of one shape into one buffer, [2, in, out], of which each remains a view."""
+    both = paddle.stack([first.detach(), second.detach()])
+    for weight, values in zip((first, second), both.unbind(), strict=True):
+        internals.become(weight, values)
+    setattr(first, _STACK, both)
 
 
-def half_linear(x: Tensor, parameters: Sequence[Any]) -> list[Tensor]:
-    """The result of each layer. `parameters` are a weight and a bias, or None, for each."""
-    weights, biases = parameters[::2], parameters[1::2]
-    # Joining copies the weights. That pays in training, but not for the few tokens of a served policy.
-    are_alike = len({weight.stop_gradient for weight in weights}) == len({bias is None for bias in biases}) == 1
-    joins = are_alike and paddle.is_grad_enabled()
-    groups = [parameters] if joins else zip(weights, biases, strict=True)
-    return [y for group in groups for y in native.apply(_HalfLinear, x, precision.half_type(), *group)]
+def stacked(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor | None:
+    """That buffer, if it still holds these two layers and can stand for them."""
+    (first, bias), (second, other_bias) = layers
+    both = vars(first).get(_STACK)
+    if both is None or bias is not None or other_bias is not None or x.ndim != 2 or paddle.is_grad_enabled():
+        return None
+    places = both.data_ptr(), both.data_ptr() + math.prod(first.shape) * first.element_size()
+    return both if (first.data_ptr(), second.data_ptr()) == places and both.dtype is x.dtype else None
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else paddle.concat(tensors, axis=-1)
-
-
-def _parted(joined: Tensor, widths: list[int]) -> list[Tensor]:
-    return [joined] if len(widths) == 1 else paddle.split(joined, widths, axis=-1)
-
-
-def _narrow(parameters: Sequence[Tensor], dtype: str) -> Tensor:
-    return _joined([precision.narrowed(item, dtype) for item in parameters])
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape([-1, x.shape[-1]])
-
-
-class _HalfLinear(paddle.autograd.PyLayer):
-    """Holds the parameters themselves, which the engine frees until the backward pass. Autocast would keep casts."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: str, *parameters: Any) -> tuple[Tensor, ...]:
-        native.note_inputs(ctx, x, *parameters)
-        ctx.weights, ctx.biases, ctx.dtypes = parameters[::2], parameters[1::2], (x.dtype, dtype)
-        ctx.widths = [weight.shape[1] for weight in ctx.weights]
-        with precision.in_float32():
-            half = x.astype(dtype)
-            ctx.save_for_backward(*([] if ctx.weights[0].stop_gradient else [half]))
-            bias = None if ctx.biases[0] is None else _narrow(ctx.biases, dtype)
-            return tuple(_parted(paddle.nn.functional.linear(half, _narrow(ctx.weights, dtype), bias), ctx.widths))
-
-    @staticmethod
-    def backward(ctx: Any, *d_results: Tensor) -> Any:
-        wants_x, *wanted = native.wanted_gradients(ctx)
-        d_x, d_parameters = None, [None] * len(wanted)
-        with precision.in_float32():
-            d_y = _joined(d_results)
-            if wants_x:
-                d_x = paddle.matmul(d_y, _narrow(ctx.weights, ctx.dtypes[1]), transpose_y=True).astype(ctx.dtypes[0])
-            if any(wanted[::2]):
-                d_weight = paddle.matmul(_as_rows(*ctx.saved_tensor()), _as_rows(d_y), transpose_x=True)
-                d_parameters[::2] = _parted(d_weight.astype(ctx.weights[0].dtype), ctx.widths)
-            if any(wanted[1::2]):
-                d_bias = _as_rows(d_y).sum(0, dtype="float32").astype(ctx.biases[0].dtype)
-                d_parameters[1::2] = _parted(d_bias, ctx.widths)
-        return native.gradients(ctx, d_x, *d_parameters)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, check: SelfCheck) -> Tensor:
+    """Under autocast the result is in half precision, also with a residual. `check` is of the product with a bias."""
+    dtype = precision.half_dtype() or x.dtype
+    x, weight = precision.cast(x, dtype), precision.cast(weight, dtype)
+    if bias is None:
+        y = paddle.matmul(x, weight)
+    elif check.allows(x):
+        y = internals.product_with_bias(x, weight, precision.cast(bias, dtype))
+    else:
+        y = paddle.matmul(x, weight) + precision.cast(bias, dtype)
+    return y if residual is None else precision.cast(residual, dtype) + y
