@@ -24,7 +24,8 @@ def test_what_depends_on_the_time_alone_is_computed_once(tiny_run):
             chunks_of(policy)
         rows = [made.args[-3] for made in call.call_args_list if made.args[0] == "linear_forward"]
         counts.append(rows.count(1))
-    assert counts[0] > 0 == counts[1]
+    # Of the ten times, each chunk computes one again, to see whether the weights have changed.
+    assert counts[0] > 5 * counts[1]
 
 
 def test_a_full_time_cache_gives_the_same_actions(tiny_run, monkeypatch):

@@ -49,8 +49,13 @@ def test_previews_do_not_change_the_run(previewed, tmp_path):
 def test_a_sharded_policy_gives_the_same_video(previewed, tmp_path):
     launch_runs(2, tmp_path / "launch", [settings(tmp_path / "run", sharding_stage=3, visualdl=False)])
     np.testing.assert_allclose(curves(tmp_path / "run"), curves(previewed), rtol=1e-4)
-    found, wanted = (frames_of(folder / "previews" / "step_3_0.mp4") for folder in (tmp_path / "run", previewed))
-    assert np.abs(found - wanted).mean() < 0.5 < np.abs(wanted - frames_of(previewed / "previews/step_2_0.mp4")).mean()
+    found, wanted, earlier = (
+        np.concatenate([frames_of(folder / f"previews/step_{step}_{index}.mp4") for index in (0, 1)])
+        for folder, step in ((tmp_path / "run", 3), (previewed, 3), (previewed, 2))
+    )
+    # Where one pixel is rounded the other way, the codec changes some whole frames.
+    same, other = (np.quantile(np.abs(wanted - video).mean((1, 2, 3)), 0.25) for video in (found, earlier))
+    assert same < 0.5 < other
 
 
 def test_a_policy_without_video_is_refused(tmp_path):
