@@ -1,4 +1,4 @@
-"""The folders in unittests/published/pi0 were written by LeRobot 0.7.1, LeRobot 0.4.4 and openpi themselves."""
+"""The folders in unittests/published/pi0 were written by LeRobot 0.7.1, 0.4.4 and 0.3.3, and openpi themselves."""
 
 import json
 import shutil
@@ -25,6 +25,7 @@ STORED = PUBLISHED / "pi0"
 TINY = SIZES | {"max_state_dim": 12}
 FOLDERS = {  # the recording -> its folder, and the settings that it is opened with
     "lerobot": ("lerobot", []),
+    "lerobot_0_3": ("lerobot_0_3", [TOKENIZER]),
     "lerobot_0_4": ("lerobot_0_4", [TOKENIZER]),
     **{
         f"openpi_{name}": ("openpi", [TOKENIZER, f"robot.embodiment={name}"])

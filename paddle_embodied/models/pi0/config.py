@@ -18,4 +18,7 @@ class Pi0Config(PiConfig):
     prompt_format: Literal["lerobot", "openpi"] = setting(
         "lerobot", "The instruction and a newline. openpi strips it, and turns `_` and line breaks into spaces."
     )
+    frames_in_corner: bool = setting(
+        False, "Pad a frame on the left and top only, as LeRobot's π0 did up to 0.3.3. Else it is centred."
+    )
     scaling: Scaling = setting("mean_std", "How states and actions are scaled.")

@@ -117,14 +117,17 @@ def prompt_faults(layout: str, config: Pi05Config, robot: Robot) -> dict[str, bo
     }
 
 
+def has_borders(robot: Robot) -> bool:
+    return robot.takes_any_size or any(height != width for height, width in robot.active_cameras.values())
+
+
 def check_expressible(layout: str, config: PiConfig, robot: Robot, faults: Mapping[str, bool]) -> None:
     """`faults` are the layout's own: each thing that it cannot express, and whether the policy has it."""
-    has_borders = robot.takes_any_size or any(height != width for height, width in robot.active_cameras.values())
     shared = {
         "a robot without a state": not robot.state_dim,
         "model.subtasks.predict": config.subtasks.predict,
         f"model.image_border={config.image_border}, because it pads frames with black": (
-            config.image_border != -1 and has_borders
+            config.image_border != -1 and has_borders(robot)
         ),
     }
     refuse_faults(layout, {**shared, **faults})

@@ -54,15 +54,18 @@ class PiLayout(LeRobotLayout):
     def read(self, folder: Folder, request: Request) -> Origin:
         return super().read(folder, with_own_file(request, folder))
 
-    def complete(self, saved: SavedPolicy) -> None:
+    def read_network(self, saved: SavedPolicy, size_key: str) -> None:
         refuse_jax_scales(saved.request, saved.folder)
         config, shapes = saved.config, saved.weights.shapes
         sizes, saved.missing = read_sizes(saved.folder, shapes, saved.request, self.config_class.title)
-        config.expect("image_resolution", [sizes["vision"]["image_size"]] * 2)
+        config.expect(size_key, [sizes["vision"]["image_size"]] * 2)
         config.expect("max_action_dim", sizes["max_action_dim"])
         saved.model |= sizes | {"prompt_format": "lerobot"}
+
+    def complete(self, saved: SavedPolicy) -> None:
+        self.read_network(saved, "image_resolution")
         as_then = self.read_state_input(saved) | {"image_border": _OLD_BORDER}
-        saved.read_masked_prompt(config.take("text_tokenizer_name", TOKENIZER))
+        saved.read_masked_prompt(saved.config.take("text_tokenizer_name", TOKENIZER))
         saved.read_scaling()
         saved.read_relative_actions()
         saved.read_chunking(has_modes=True)
