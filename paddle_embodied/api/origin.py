@@ -96,9 +96,10 @@ def require_complete(origin: Origin, missing: Mapping[str, str]) -> None:
 
 
 def suggest_subfolders(source: PathLike) -> str:
-    """For a repository that keeps its policies one level down, and for the folder of a LeRobot run."""
+    """For a repository that keeps its policies one level down, and for the folders of LeRobot's and openpi's runs."""
     folder, _ = open_folder(source, "policy")
-    patterns = ("*/config.json", f"*/{FILE}", "checkpoints/last/pretrained_model/config.json")
+    patterns: tuple[str, ...] = ("*/config.json", f"*/{FILE}", "checkpoints/last/pretrained_model/config.json")
+    patterns += ("*/params/_METADATA", "*/*/params/_METADATA")
     configs = [name for pattern in patterns for name in folder.glob(pattern)]
     inner = [folder.location(name.rpartition("/")[0]) for name in configs]
     return f" Did you mean one of: {brief(inner, 4)}?" if inner else ""

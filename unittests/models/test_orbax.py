@@ -82,6 +82,8 @@ def test_of_a_run_the_latest_finished_step_is_read_and_named(step, caplog):
     assert f"Reading {step}, the run's latest step of 2." in caplog.text
     with pytest.raises(UserError, match="has not finished writing.*Give an earlier step"):
         load_policy(step.parent / "30000.orbax-checkpoint-tmp-7")
+    with pytest.raises(UserError, match="Did you mean one of: .*run/29999/params"):
+        load_policy(step.parents[1])
     shutil.move(step.parent / "5000", step.parent / "40000")
     with pytest.raises(UserError, match=r"40000/params/_METADATA lists no arrays"):
         load_policy(step.parent)

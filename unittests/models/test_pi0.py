@@ -1,6 +1,7 @@
 """The folders in unittests/published/pi0 were written by LeRobot 0.7.1, 0.4.4 and 0.3.3, and openpi themselves."""
 
 import json
+import operator
 import shutil
 
 import numpy as np
@@ -127,6 +128,9 @@ def test_the_two_networks_are_not_taken_for_each_other(tmp_path):
         with pytest.raises(UserError, match=f"config of a {network}, and these weights are a π0's.*pi0_libero"):
             load_policy(STORED / "openpi", settings=[f"robot.embodiment={config}"])
     folder = edited_copy(STORED / "lerobot", tmp_path / "copy", "config.json", lambda config: None)
+    for name in ("pi0_fast", "pi0fast"):
+        with pytest.raises(UserError, match=f"of the type '{name}'"):
+            load_policy(edited_copy(folder, tmp_path / name, "config.json", operator.methodcaller("update", type=name)))
     shutil.copy(PUBLISHED / "pi05" / "lerobot" / "model.safetensors", folder)
     with pytest.raises(UserError, match=r"said to hold a π0, but has the tensors of a π0\.5"):
         load_policy(folder)

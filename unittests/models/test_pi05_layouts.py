@@ -12,6 +12,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from paddle_embodied import api, load_config, load_policy, train
+from paddle_embodied.api.inheriting import settle_config, starting_origin
+from paddle_embodied.api.origin import open_origin
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.layouts.lerobot.normalizer import exported_statistics
@@ -129,6 +131,38 @@ def test_openpis_converter_gives_the_horizon_and_may_leave_the_statistics_behind
         load_policy(openpi_fine_tune, settings=settings)
     settings.append(f"robot.statistics={tmp_path / LIBERO_ASSET / 'norm_stats.json'}")
     assert error_of(load_policy(openpi_fine_tune, settings=settings), "openpi_pi05_libero") <= 1e-4
+
+
+@pytest.mark.parametrize(("given", "horizon"), [([], 10), (["model.action_horizon=50"], 50)])
+def test_a_fine_tune_is_told_what_it_inherits_from_a_converted_base(given, horizon, tmp_path, caplog):
+    base = copy_of("openpi", tmp_path)
+    (base / "config.json").write_text(json.dumps({"action_horizon": 10, "paligemma_variant": "gemma_2b"}))
+    config = load_config("pi05", TOKENIZER, *given, pretrained_checkpoint=base, dataset_format="dummy")
+    with caplog.at_level("INFO", "paddle_embodied"):
+        assert settle_config(config, starting_origin(config)).model.action_horizon == horizon
+    assert ("The horizon here is 10, and model.action_horizon=50 would" in caplog.text) == (not given)
+    assert (
+        "its own settings: model.relative_action_dims=[] model.adapt_to_pi=false model.state_in_prompt=true"
+        in caplog.text
+    )
+
+
+def test_a_named_config_holds_over_the_converters_horizon(tmp_path, caplog):
+    base = copy_of("openpi", tmp_path)
+    (base / "config.json").write_text(json.dumps({"action_horizon": 10, "paligemma_variant": "gemma_2b"}))
+    assert error_of(load_policy(base, settings=FOLDERS["openpi_pi05_aloha"][1]), "openpi_pi05_aloha") <= 1e-4
+    assert "The horizon here is 50, and model.action_horizon=10 would" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "scaling"), [("pi05", "q99"), ("pi0", "mean_std")])
+def test_a_config_without_scaling_has_lerobots_default_and_asks_for_statistics(family, scaling, tmp_path):
+    stored = PUBLISHED / family / "lerobot"
+    folder = edited_copy(stored, tmp_path / "copy", "config.json", lambda config: config.pop("normalization_mapping"))
+    for file in folder.glob("policy_*"):
+        file.unlink()
+    assert open_origin(folder, "policy").model["scaling"] == scaling
+    with pytest.raises(UserError, match=r"robot\.statistics="):
+        load_policy(folder)
 
 
 def test_openpi_folders_that_cannot_be_used_are_refused(openpi_fine_tune):
@@ -281,6 +315,15 @@ def test_an_export_of_our_own_run_reads_back_with_nothing_asked(own_run, tmp_pat
     assert "only at the published size, and this policy differs in model.vision" in caplog.text
     assert ("resizes by bilinear_8bit" in caplog.text) == (layout == "openpi")
     assert largest_error(own_run.parent / "actions.json", acting(load_policy(out))) <= 1e-4
+
+
+@pytest.mark.parametrize("layout", ["lerobot", "openpi"])
+def test_an_export_keeps_the_settings_of_real_time_chunking(own_run, tmp_path, layout, caplog):
+    wanted = {"overlap": 4, "schedule": "exp", "max_guidance": 3.0, "max_delay": 2, "method": "guided"}
+    settings = [f"model.rtc.{key}={value}" for key, value in wanted.items()]
+    out = api.export(own_run, tmp_path / "out", layout, settings=settings)
+    assert open_origin(out, "policy").model["rtc"] == wanted
+    assert ("openpi has no real-time chunking" in caplog.text) == (layout == "openpi")
 
 
 @pytest.mark.parametrize(

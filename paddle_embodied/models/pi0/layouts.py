@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from paddle_embodied.core.hub import Folder
 from paddle_embodied.core.layouts import Origin, Request
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.weights import WeightMap
-from paddle_embodied.layouts.keys import COUNT, Always, Fixed, Key, says
+from paddle_embodied.layouts.keys import COUNT, Always, Fixed, Key, Table, says
 from paddle_embodied.layouts.lerobot.reading import SavedPolicy
 from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE
 from paddle_embodied.layouts.lerobot.writing import NewPolicy
@@ -57,7 +57,11 @@ class Pi0Layout(PiLayout):
     policy_type = "pi0"
     config_class = Pi0Config
     before = (RENAME, TO_BATCH, _NEW_LINE, TOKENIZE, TO_DEVICE, RELATIVE, NORMALIZE)
-    table = (*SHARED_KEYS, Key("tokenizer_max_length", "max_text_tokens", 48), Always("rtc.max_delay", 0))
+    table: ClassVar[Table] = (
+        *SHARED_KEYS,
+        Key("tokenizer_max_length", "max_text_tokens", 48),
+        Always("rtc.max_delay", 0),
+    )
 
     def read(self, folder: Folder, request: Request) -> Origin:
         is_first_port = any(says(folder, key) is not None for key in _FIRST_PORTS_KEYS)

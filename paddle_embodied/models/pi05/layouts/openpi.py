@@ -190,6 +190,8 @@ class OpenpiLayout(WritableLayout):
         write_own_file(folder, config, robot, kept, **described)
         warn_of_other_sizes(config, "openpi", "it refuses the weights")
         warn_of_other_resizing(config, "openpi", "bilinear_8bit")
+        if config.rtc != type(config.rtc)():
+            logger.warning("openpi has no real-time chunking. model.rtc is kept, but only paddle-embodied reads it.")
         logger.info(_config_to_write(config, robot, model.width("action"), asset, self.config_arguments(config)))
         # The embedding is tied to `lm_head` there, and openpi's strict loader takes only one of the two.
         tensors = {
