@@ -32,11 +32,13 @@ def failing_layer(
     """Every rank calls it, while the optimizer still holds the step's gradient. Empty if nothing is found."""
     finished = _layers_in_order(policy, run_forward)
     optimizer.release_weights()
-    own = [name for name, is_finite in finished.items() if not is_finite][:1], optimizer.nonfinite_gradients()
+    # With its place, since a shared batch norm hands one rank's fault on to the others.
+    failed = [(place, name) for place, name in enumerate(finished) if not finished[name]]
+    own = failed[:1], optimizer.nonfinite_gradients()
     found = optimizer.world.all_gather_object("looking for the cause of a skipped step", [*own, list(finished)])
     outputs, gradients, layers = ([name for names in part for name in names] for part in zip(*found, strict=True))
     if outputs and not is_loss_finite:
-        return f"The first layer whose output is not finite is {outputs[0]}."
+        return f"The first layer whose output is not finite is {min(outputs)[1]}."
     if not is_loss_finite or not gradients:
         return ""
 

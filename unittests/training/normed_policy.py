@@ -1,11 +1,14 @@
 """A user's family with Paddle's own layers, among them a batch norm. `normed.yaml` imports it."""
 
+import math
+
 from mlp_policy import MlpFamily, MlpPolicy
 from paddle import nn
 
-from paddle_embodied import register_model
+from paddle_embodied import register_model, register_trainer
 from paddle_embodied.core.family import ParallelPlan
 from paddle_embodied.nn.layers import Linear
+from paddle_embodied.training import Trainer
 
 
 class Block(nn.Layer):
@@ -32,3 +35,14 @@ class NormedFamily(MlpFamily):
     def build_policy(self):
         (robot,) = self.robots.values()
         return NormedPolicy(self.config, robot.state_dim + 48 * len(robot.cameras), robot.action_dim)
+
+
+@register_trainer("spoils_rank_1")
+class SpoilsRank1(Trainer):
+    """In the second step, one layer's output there is NaN."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.policy.blocks[3].square.register_forward_post_hook(
+            lambda layer, inputs, output: output * math.nan if (self.world.rank, self.step) == (1, 1) else output
+        )

@@ -29,12 +29,24 @@ def test_recomputation_updates_a_batch_norm_once(plain, tmp_path):
     np.testing.assert_equal(last_weights(trained(tmp_path, recompute=True)), last_weights(plain))
 
 
-def test_the_ranks_share_a_batch_norm(plain, tmp_path):
-    flags = FLAGS | {"output_dir": tmp_path / "run", "sharding_stage": 3, "recompute": True}
-    launch_runs(2, tmp_path / "launch", [(CONFIG, [], flags)])
-    np.testing.assert_allclose(curves(tmp_path / "run"), curves(plain), rtol=1e-4)
-    for name, found in last_weights(tmp_path / "run").items():
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    folder, flags = tmp_path_factory.mktemp("ranks"), FLAGS | {"sharding_stage": 3, "recompute": True}
+    trainers = ("default", "spoils_rank_1")
+    runs = [(CONFIG, [], flags | {"output_dir": folder / name, "trainer_type": name}) for name in trainers]
+    launch_runs(2, folder, runs)
+    return folder
+
+
+def test_the_ranks_share_a_batch_norm(plain, on_two_ranks):
+    np.testing.assert_allclose(curves(on_two_ranks / "default"), curves(plain), rtol=1e-4)
+    for name, found in last_weights(on_two_ranks / "default").items():
         np.testing.assert_allclose(found, last_weights(plain)[name], atol=1e-5, err_msg=name)
+
+
+def test_a_layer_that_fails_on_another_rank_is_named(on_two_ranks):
+    assert "output is not finite is blocks.3.square." in (on_two_ranks / "log/workerlog.0").read_text()
+    assert all(np.isfinite(values).all() for values in last_weights(on_two_ranks / "spoils_rank_1").values())
 
 
 def test_a_batch_norm_that_does_more_is_not_shared_as_a_plain_one():
