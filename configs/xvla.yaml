@@ -6,7 +6,7 @@ model:
   first_free_domain: 19  # the published weights have trained the lower ones
 training:
   train_iters: 30000
-  per_device_batch_size: 16
+  per_device_batch_size: 32
   lr_base: 1e-4
   lr_group: {vision: 1e-5, projector: 1e-5, language: 1e-5, soft_prompt_hub: 1e-5}
   lr_warmup_iters: 1000

@@ -14,7 +14,7 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.dropout import path_factors
 from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, constant_parameter, normal_parameter, project
 from paddle_embodied.nn.positions import Angles
-from paddle_embodied.ops import grids
+from paddle_embodied.ops import grids, precision
 from paddle_embodied.ops.arrays import constant
 from paddle_embodied.ops.channel_attention import channel_attention
 
@@ -137,7 +137,10 @@ class Block(nn.Layer):
 
 
 def _with_branch(x: Tensor, layer: nn.Layer, normed: Tensor, factors: Tensor | None) -> Tensor:
-    return layer(normed, residual=x) if factors is None else x + layer(normed) * factors
+    if factors is None:
+        return layer(normed, residual=x)
+    branch = layer(normed)
+    return x + branch * precision.cast(factors, branch.dtype)
 
 
 class BlockPair(nn.Layer):

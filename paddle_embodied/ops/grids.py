@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
+from paddle_embodied.ops import precision
 from paddle_embodied.ops.cpu import native
 
 
@@ -28,7 +29,9 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor, plus_input: bool = False)
         raise ValueError(f"A grid of shape {x.shape} does not fit a kernel of shape {weight.shape}, or its bias.")
     if native.handles(x, weight, bias):
         return native.apply(_Depthwise, x, weight, bias, plus_input)
-    y = functional.conv2d(x, weight, bias, padding=1, groups=width, data_format="NHWC")
+    x, weight, bias = (precision.cast(item, precision.half_dtype() or x.dtype) for item in (x, weight, bias))
+    with precision.in_float32():  # autocast does not know this kind of convolution
+        y = functional.conv2d(x, weight, bias, padding=1, groups=width, data_format="NHWC")
     return x + y if plus_input else y
 
 

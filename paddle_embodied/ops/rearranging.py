@@ -64,7 +64,8 @@ def reordered(x: Tensor, rows: np.ndarray) -> Tensor:
     if native.handles(x):
         return native.apply(_TableRows, x, rows.astype(np.int64))
     padded = x if len(real) == len(rows) else paddle.concat([x, paddle.zeros([1, *shape], x.dtype)])
-    return paddle.gather(padded, constant(rows))
+    with precision.in_float32():  # no gradients are summed, so autocast need not widen it
+        return paddle.gather(padded, constant(rows))
 
 
 def table_rows(table: Tensor, rows: np.ndarray) -> Tensor:

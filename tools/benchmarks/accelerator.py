@@ -24,7 +24,9 @@ from unittests import simulated_device  # noqa: E402
 
 FRAMES = "data.dummy.image_size=[224,224]"
 SETTINGS = {("pi05", "train"): ["data.dummy.cameras=3", "training.sharding_stage=3"]}
-SETTINGS |= {("xvla", mode): ["model.action_mode=auto"] for mode in ("train", "serve")}
+# LeRobot's X-VLA runs without dropout here, and the simulated device has no fused attention with dropout.
+XVLA = ["model.action_mode=auto", "model.head.dropout=0", "model.language.dropout=0", "model.vision.drop_path=0"]
+SETTINGS |= {("xvla", mode): XVLA for mode in ("train", "serve")}
 TIMEOUT = 1800
 
 

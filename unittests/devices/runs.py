@@ -39,6 +39,11 @@ def watching(owner, method, counter):
         yield rises
 
 
+def action_errors(folder):
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [row["val_action_error"] for row in rows if "val_action_error" in row]
+
+
 def watched_run(config):
     """Trains, and reports the curves and the downloads."""
     overlaps = counted("overlaps")
@@ -51,10 +56,9 @@ def watched_run(config):
     ):
         outcome = train(config)
     newest = outcome.folder / "checkpoints" / f"step_{outcome.step}"
-    rows = map(json.loads, (outcome.folder / "metrics.jsonl").read_text().splitlines())
     return {
         "curves": curves(outcome.folder),
-        "action_errors": [row["val_action_error"] for row in rows if "val_action_error" in row],
+        "action_errors": action_errors(outcome.folder),
         "overlaps": counted("overlaps") - overlaps,
         "in_passes": in_passes,
         "in_updates": in_updates,

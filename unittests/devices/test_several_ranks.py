@@ -11,7 +11,7 @@ import pytest
 from paddle_embodied import train
 from unittests.devices import several_ranks
 from unittests.devices.harness import NAMES, command, needs_simulator, run_on_device
-from unittests.devices.runs import config_from, watched_run
+from unittests.devices.runs import action_errors, config_from
 from unittests.slow import RUNS_SLOW_TESTS
 from unittests.training.runs import curves
 
@@ -80,7 +80,7 @@ def test_bfloat16_stays_close(label, on_two, cpu_curves):
 
 
 def test_a_validation_scores_the_cpus_actions(on_two, starts, tmp_path):
-    wanted = watched_run(config_from(starts / "pi05_tiny", tmp_path, device="cpu", **VALIDATING))["action_errors"]
+    wanted = action_errors(train(config_from(starts / "pi05_tiny", tmp_path, device="cpu", **VALIDATING)).folder)
     assert wanted and on_two["validating"][0]["action_errors"] == pytest.approx(wanted, rel=1e-4)
 
 
