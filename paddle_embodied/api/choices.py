@@ -34,6 +34,8 @@ def load_config(source: str | os.PathLike[str] | None = None, *dotlist: str, **t
     With `resume=True`, what is not given comes from the run. If nothing names a family, `pretrained_checkpoint` does.
     """
     is_name = isinstance(source, str) and not source.endswith((".yaml", ".yml"))
+    is_fast = is_name and canonical(str(source)).startswith(("pi0_fast", "pi0fast"))
+    require(not is_fast, "π0-FAST is not supported. pi0 and pi05 are, and model.fast lets them learn FAST tokens too.")
     path = None if source is None else named_config(str(source)) if is_name else Path(source)
     flags = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in training.items()}
     overrides = merge({"training": flags}, parse_dotlist(dotlist))

@@ -184,7 +184,10 @@ def _report(item: Match, known: Sequence[Embodiment]) -> None:
 
 def _described(robot: Robot) -> str:
     name = "a robot" if robot.embodiment == UNNAMED else f"'{robot.embodiment}'"
-    return f"{name} with {robot.state_dim} state and {robot.action_dim} action dimensions and {brief(robot.cameras)}"
+    cameras = "" if "cameras" in robot.unknown else f" and {brief(robot.cameras)}"
+    is_unstated = "action_dim" in robot.unknown and not robot.action_dim
+    widths = "unstated" if is_unstated else f"{robot.state_dim} state and {robot.action_dim} action"
+    return f"{name} with {widths} dimensions{cameras}"
 
 
 def resumed(robots: Sequence[Robot], known: Sequence[Embodiment], where: str) -> list[Embodiment]:

@@ -132,9 +132,10 @@ def test_it_is_exported_with_its_adapters_merged(tmp_path):
     assert error_of(api.export(STEP, tmp_path / "out", "openpi", settings=SETTINGS), []) <= 1e-4
 
 
-def test_a_run_with_loading_workers_starts_from_it_and_resumes_without_it(step, tmp_path):
-    write_dataset(tmp_path / "data", {"image": (32, 32)}, 8, 7, frames=12)
+def test_a_run_with_loading_workers_starts_from_it_and_resumes_without_it(step, tmp_path, caplog):
+    write_dataset(tmp_path / "data", {"image": (32, 32)}, 5, 4, frames=12)
     run = fine_tune(tmp_path / "out", step, tmp_path / "data", TOKENIZER, SCALES, model=None, num_workers=1)
+    assert "a robot with 8 state and 7 action dimensions." in caplog.text  # no file names its cameras
     theirs = load_policy(step, settings=SETTINGS).policy.state_dict()
     shutil.rmtree(step)
     fine_tune(run, None, tmp_path / "data", model=None, resume=True, train_iters=2)

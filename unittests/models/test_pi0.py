@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_embodied import UserError, api, load_policy
+from paddle_embodied import UserError, api, load_config, load_policy
 from paddle_embodied.core.chunking import Steering
 from paddle_embodied.data.writer import DatasetWriter
 from paddle_embodied.models.pi0 import Pi0, Pi0Config
@@ -129,6 +129,8 @@ def test_the_two_networks_are_not_taken_for_each_other(tmp_path):
             load_policy(STORED / "openpi", settings=[f"robot.embodiment={config}"])
     folder = edited_copy(STORED / "lerobot", tmp_path / "copy", "config.json", lambda config: None)
     for name in ("pi0_fast", "pi0fast"):
+        with pytest.raises(UserError, match="π0-FAST is not supported"):
+            load_config(name)
         with pytest.raises(UserError, match=f"of the type '{name}'"):
             load_policy(edited_copy(folder, tmp_path / name, "config.json", operator.methodcaller("update", type=name)))
     shutil.copy(PUBLISHED / "pi05" / "lerobot" / "model.safetensors", folder)
