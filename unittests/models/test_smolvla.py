@@ -1,4 +1,7 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import paddle
@@ -141,6 +144,19 @@ def test_an_export_is_read_back_after_it_has_moved(exported, tmp_path):
     assert largest_error(exported.with_suffix(".json"), acting(load_policy(moved))) < 1e-4
 
 
+def handed_over(folder, place):
+    shutil.copytree(folder, place)
+    subprocess.run([sys.executable, "-I", place / "after_moving.py"], check=True)
+    return place
+
+
+def test_an_export_corrects_its_own_paths_each_time_that_it_moves(exported, tmp_path):
+    second = handed_over(handed_over(exported, tmp_path / 'it\'s "here"'), tmp_path / "别处")
+    assert json.loads((second / "config.json").read_text("utf-8"))["vlm_model_name"] == str(second / "tokenizer")
+
+
 @needs_reference
-def test_lerobot_gives_an_exports_actions(exported):
-    run_reference("smolvla.py", exported)
+def test_lerobot_gives_an_exports_actions_also_after_it_is_handed_over(exported, tmp_path):
+    moved = handed_over(exported, tmp_path / "别处's copy")
+    shutil.copy(exported.with_suffix(".json"), moved.with_suffix(".json"))
+    run_reference("smolvla.py", exported, moved)

@@ -24,7 +24,7 @@ from paddle_embodied.layouts.lerobot.normalizer import (
     stored_scalings,
     to_summaries,
 )
-from paddle_embodied.layouts.lerobot.relative_actions import are_made_up, read_dimensions
+from paddle_embodied.layouts.lerobot.relative_actions import read_dimensions
 from paddle_embodied.layouts.lerobot.steps import (
     NORMALIZE,
     POSTPROCESSOR,
@@ -102,6 +102,9 @@ class SavedPolicy:
 
     @functools.cached_property
     def weights(self) -> Weights:
+        # The steps' files are safetensors too, and must not be taken for the weights.
+        has_weights = self.base.glob(_WEIGHTS) or self.request.file or not self.base.glob("policy_*.safetensors")
+        require(has_weights, f"{self.base} has no model.safetensors. Is the download complete?")
         if self.is_adapter:
             return peft.AdaptedWeights(PolicyWeights(weights_in(self.base)), self.folder)
         return PolicyWeights(weights_in(self.folder, self.request.file))
@@ -190,10 +193,8 @@ class SavedPolicy:
 
     def read_relative_actions(self) -> None:
         steps = self.steps if self.has_steps else None
-        names = says(self.folder, "action_feature_names")
-        if isinstance(names, list) and len(names) == self.robot.action_dim and not are_made_up(names):
-            self.change_robot(action_names=tuple(map(str, names)))
-        self.model["relative_action_dims"] = read_dimensions(self.config, steps, self.robot.action_dim)
+        self.model["relative_action_dims"], names = read_dimensions(self.config, steps, self.robot.action_dim)
+        self.change_robot(action_names=names)
 
     def read_chunking(self, has_modes: bool = False) -> None:
         """Without `has_modes`, the model can only be guided."""

@@ -20,30 +20,33 @@ def _relative_dimensions(width: int, excluded: Sequence[object], names: Sequence
     return [index for index in range(width) if index not in absolute]
 
 
-def _read(fields: Fields, keys: Sequence[str], width: int, usually_excluded: Sequence[str] = ()) -> list[int] | None:
-    """None if relative actions are off."""
+def _read(
+    fields: Fields, keys: Sequence[str], width: int, usually_excluded: Sequence[str] = ()
+) -> tuple[list[int] | None, list[str]]:
+    """The dimensions, or None if relative actions are off, and the joints' names."""
     is_enabled = fields.take(keys[0], False)
     excluded, names = fields.take_as(keys[1], list, usually_excluded), fields.take_as(keys[2], list, [])
-    return _relative_dimensions(width, excluded, names) if is_enabled else None
+    return _relative_dimensions(width, excluded, names) if is_enabled else None, list(map(str, names))
 
 
-def read_dimensions(config: Fields, steps: Mapping[str, StoredStep] | None, width: int) -> list[int]:
-    """The dimensions that are offsets. If the folder has `steps`, LeRobot runs those, whatever the config says."""
-    dims = _read(config, _CONFIG_KEYS, width, ["gripper"])
+def read_dimensions(
+    config: Fields, steps: Mapping[str, StoredStep] | None, width: int
+) -> tuple[list[int], tuple[str, ...]]:
+    """The dimensions that are offsets, and the joints' names if the folder has them.
+
+    If the folder has `steps`, LeRobot runs those, whatever the config says.
+    """
+    dims, names = _read(config, _CONFIG_KEYS, width, ["gripper"])
     if steps is not None:
-        dims = _read(steps[RELATIVE].config, _STEP_KEYS, width) if RELATIVE in steps else None
-        is_undone = ABSOLUTE in steps and bool(steps[ABSOLUTE].config.take("enabled", False))
+        dims, own = _read(steps[RELATIVE].config, _STEP_KEYS, width) if RELATIVE in steps else (None, [])
+        names, is_undone = own or names, ABSOLUTE in steps and bool(steps[ABSOLUTE].config.take("enabled", False))
         require(
             is_undone == (dims is not None),
             f"The policy of {config.where} enables only one of the steps {RELATIVE} and {ABSOLUTE}. Save its "
             "processors again.",
         )
-    return dims or []
-
-
-def are_made_up(names: Sequence[object]) -> bool:
-    """By `written_steps`."""
-    return all(name in (f"relative_{index}", f"absolute_{index}") for index, name in enumerate(names))
+    are_made_up = all(name in (f"relative_{index}", f"absolute_{index}") for index, name in enumerate(names))
+    return dims or [], () if are_made_up or len(set(names)) != width else tuple(names)
 
 
 def written_steps(dims: Sequence[int], robot: Robot) -> dict[str, Step]:
