@@ -43,7 +43,7 @@ def statistics_of_new_run(
     chosen = computed = widen(data, name)
     model.check_data(item.embodiment.robot, computed)
     if kept := _kept(item, computed, model, config, origin):
-        chosen = _fitted(name, {**computed, **kept}, data, computed, model, config)
+        chosen = {**computed, **_fitted(name, kept, data, computed, model, config)}
     scale = _target_scale(model, name, chosen)
     sizes = ranges.scaled_size(data["action"], scale) if scale else np.zeros(1)
     most = max(config.training.loss_spike_threshold, TrainingConfig.loss_spike_threshold)
@@ -81,7 +81,7 @@ def _kept(item: Match, computed: Summaries, model: Model, config: RunConfig, ori
 def _fitted(
     name: str, kept: Summaries, data: Summaries, computed: Summaries, model: Model, config: RunConfig
 ) -> Summaries:
-    scale = _target_scale(model, name, kept)
+    scale = _target_scale(model, name, {**computed, **kept})
     is_scaled = getattr(model.config, "scaling", None) != "identity"
     if config.training.statistics == "checkpoint":
         if scale and (blown := ranges.blown_up(data["action"], scale)).any():

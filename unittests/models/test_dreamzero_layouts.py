@@ -42,6 +42,7 @@ def follow_episode(policy, recorded, prefix="", cameras=CAMERAS):
 def fine_tune(folder, cameras, width, *settings, start=DROID):
     with DatasetWriter(folder / "data", 15, "franka") as writer:
         columns = {name: normal(name, 20, width) for name in ("observation.state", "action")}
+        columns["observation.state"][:, 1], columns["action"][:, 1] = 0.25, 0.5  # still, as in the folder's statistics
         writer.add_episode("Wave", columns, {IN_DATASET + name: pixels(name, 20, 32, 48, 3) for name in cameras})
     options = {"dataset_path": folder / "data", "output_dir": folder / "run", "pretrained_checkpoint": start}
     steps = {"train_iters": 1, "per_device_batch_size": 1, "lr_base": 0, "min_lr": 0, "visualdl": False}

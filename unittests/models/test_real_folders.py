@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 
 import numpy as np
@@ -160,6 +161,13 @@ def test_a_folders_joints_pair_up_with_the_datas_by_name(tmp_path, caplog):
         reordered = opened("pi05", data, str(refusal.value).partition("Set ")[2], **flags)
     assert reordered.family.robots["arm"].action_names == tuple(names)
     assert "'arm' is taken by its shape for the checkpoint's robot" in caplog.text
+
+
+def test_kept_offsets_are_checked_where_a_folder_has_no_figures_by_step(tmp_path, caplog):
+    data = dataset(tmp_path / "set", lambda episode: (following(episode, 8)[0], following(episode, 7)[1]))
+    statistics = opened("pi05", data, pretrained_checkpoint=PUBLISHED / "pi05/lerobot").statistics["arm"]
+    assert re.search(r"goes outside.*action dimensions", warnings_in(caplog))
+    assert 0 < statistics["action"].scale("q99").spread[1] < 1  # it never moved there
 
 
 def test_offsets_are_compared_with_nvidias_range_of_offsets_and_not_of_positions():
