@@ -86,7 +86,7 @@ def assemble(asked: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     data = open_run_data(config, tokenizer, origin, is_first=ranks.rank == 0)
     warn_of_unused_settings(asked, training, validates=bool(data.held_out))
     policy = trainable_policy(data.family, training)
-    scored = _episodes_to_score(data)
+    scored = episodes_to_score(data)
     preparing.enable_recomputation(policy, training)
     matched = policies.match_for_training(origin, policy, data.family)
     batches = _open_batches(data, origin)
@@ -140,7 +140,7 @@ def _start(asked: RunConfig, folder: Path, ranks: World) -> tuple[RunConfig, Ori
     return dataclasses.replace(asked, training=training), starting_origin(asked)
 
 
-def _episodes_to_score(data: RunData) -> Windows | None:
+def episodes_to_score(data: RunData) -> Windows | None:
     """The held-out samples whose actions a validation predicts. A feature cache leaves it no encoders to do that."""
     training = data.config.training
     has_cache = getattr(data.config.data, "feature_cache", None)

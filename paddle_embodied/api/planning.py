@@ -12,15 +12,14 @@ from typing import Any
 import paddle
 
 from paddle_embodied.api import policies
-from paddle_embodied.api.assembly import trainable_policy, warn_of_unused_settings
+from paddle_embodied.api.assembly import episodes_to_score, trainable_policy, warn_of_unused_settings
 from paddle_embodied.api.configs import family_class
-from paddle_embodied.api.datasets import open_run_data, plan_model
+from paddle_embodied.api.datasets import plan_model
 from paddle_embodied.api.dry_run import Activations, longest_batch, measure_activations
-from paddle_embodied.api.inheriting import starting_origin
+from paddle_embodied.api.trials import local_origin, try_data
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.family import Batch
-from paddle_embodied.core.hub import is_hub_name
 from paddle_embodied.core.layouts import Origin
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import EPISODES
@@ -31,12 +30,6 @@ from paddle_embodied.distributed.sharding.partition import BucketPlan, find_unit
 from paddle_embodied.nn.layers import narrow_parameters
 from paddle_embodied.ops import devices
 from paddle_embodied.training.preparing import recomputed_layers, sharding_stage, state_rules
-
-
-def _local_origin(config: RunConfig) -> Origin:
-    """A dry run asks nothing of the hub."""
-    name = config.training.pretrained_checkpoint
-    return Origin() if name and is_hub_name(name) else starting_origin(config)
 
 
 def _model_for(robots: Sequence[Robot], config: RunConfig, origin: Origin) -> tuple[Model, Batch]:
@@ -52,9 +45,13 @@ def _model_and_batch(config: RunConfig, origin: Origin) -> tuple[Model, Batch | 
     if EPISODES not in family_class(config.model.model_type).sample_kinds:
         if not has_data:
             return plan_model(config, [], origin, None)[1], None
-        data, draw = open_run_data(config, origin=origin), Draw(0, 0)
+        data, draw = try_data(config, origin), Draw(0, 0)
         costliest = max(range(len(data.train)), key=lambda index: data.train.cost(index, draw))
         return data.family, data.processor.collate([data.train.load(costliest, draw)], [draw])
+    if training.dataset_path or config.data.mixture:
+        data = try_data(config, origin)
+        episodes_to_score(data)  # it refuses a --keep-best that has nothing to go by
+        return data.family, longest_batch(data.family)
     if has_data:
         return _model_for(robots_of(scan_datasets(config.data, training)), config, origin)
     if origin.statistics:
@@ -166,7 +163,7 @@ def dry_run(config: RunConfig, ranks: int) -> list[str]:
 def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
     on_accelerator = kind != "cpu"
     TRAINERS[config.training.trainer_type]  # an unknown one is an error here too
-    training, origin = config.training, _local_origin(config)
+    training, origin = config.training, local_origin(config)
     warn_of_unused_settings(config, training, _asks_for_validation(config))
     family, batch = _model_and_batch(config, origin)
     policy = trainable_policy(family, training)
@@ -194,6 +191,11 @@ def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
         lines.append(_row([str(level), *(f"{size / 1e9:.3f} GB" for size in sizes)]))
     total, trained = (sum(plan.elements for plan in plans if plan.trainable or all_) for all_ in (True, False))
     counted = f"for {samples} of the longest samples" if batch else "not counted without --dataset-path"
+    if batch and family.robots and not (training.dataset_path or config.data.mixture):
+        robot = next(iter(family.robots.values()))
+        start.append(
+            f"Without data, a robot of {len(robot.cameras)} cameras and {robot.action_dim} actions is assumed."
+        )
     if on_accelerator:
         notes = "Gradients reuse their memory. Leave about a tenth more for the driver and for fragmentation."
     else:

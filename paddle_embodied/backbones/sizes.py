@@ -170,11 +170,14 @@ class Tiles:
     ranges: Ranges
 
     @classmethod
-    def of(cls, tiles: Sequence[np.ndarray], size: SiglipSize, pixel_shuffle: int) -> Self:
-        """Squares of one size. If that is not the tower's, each patch takes the learnt position that it falls on."""
+    def of(cls, tiles: Sequence[np.ndarray], size: SiglipSize, pixel_shuffle: int, lag: bool = False) -> Self:
+        """Squares of one size. If that is not the tower's, each patch takes the learnt position that it falls on.
+
+        With `lag`, a patch on the border between two positions takes the earlier one.
+        """
         side, learnt = len(tiles[0]) // size.patch, size.image_size // size.patch
         order = merge_order((side, side), pixel_shuffle)
-        cells = np.arange(side) * learnt // side
+        cells = np.maximum(np.arange(side) * learnt - lag, 0) // side
         positions = (cells[:, None] * learnt + cells).ravel()[order]
         patches = np.concatenate([patchify(tile[None], size.patch)[order] for tile in tiles])
         return cls(patches, np.tile(positions, len(tiles)), Ranges.blocks([side * side] * len(tiles)))

@@ -74,8 +74,8 @@ def _named_episodes(dataset: Dataset, records: Sequence[EpisodeRecord]) -> list[
     seen = sorted(set(named) - set(unseen_episodes(dataset, named, records)))
     require(
         not seen,
-        f"data.validation_ids names {brief(seen)} of {dataset.name}, which the checkpoint has been trained on. "
-        "Name others.",
+        f"data.validation_ids names {brief(seen)} of {dataset.name}, which by its records the checkpoint has been "
+        "trained on. Name others.",
     )
     return named
 

@@ -80,15 +80,12 @@ def _check_prompts(windows: Windows, texts: dict[Text, list[range]], scaled: Loa
         f"The prompts of {brief(_episodes(places), 3)} need up to {limit.tokens} tokens, as for {text[:60]!r}, and "
         f"{limit.setting} is {limit.most}."
     )
-    mend = f"Set {limit.setting}={limit.tokens}"
-    if is_resumed:
-        mend = (
-            f"A resume cannot raise it. Start a new run with --pretrained-checkpoint and {limit.setting}={limit.tokens}"
-        )
+    new_run = "start a new run with --pretrained-checkpoint, since a resume cannot raise it, and " * is_resumed
+    mend = f"{new_run}set {limit.setting}={limit.tokens}"
     if limit.cuts:
-        logger.warning(f"{fault} Their ends are cut off. {mend}.")
+        logger.warning(f"{fault} Their ends are cut off. To keep them, {mend}")
     else:
-        raise UserError(f"{fault} {mend}, or leave those out with data.exclude_episodes.")
+        raise UserError(f"{fault} Leave those out with data.exclude_episodes, or {mend}")
 
 
 def _episodes(places: Sequence[Place]) -> Iterator[str]:
@@ -107,7 +104,7 @@ def _check_chunks(windows: Windows, scaled: Loader) -> None:
         tokens, most, setting, _ = max(over)
         logger.warning(
             f"{len(over):,} of the {len(limits):,} chunks that were tried need more tokens than {setting}={most}, so "
-            f"their ends are not learnt. The longest needs {setting}={tokens}."
+            f"their ends are not learnt. The longest needs {setting}={tokens}"
         )
 
 

@@ -21,6 +21,7 @@ class SmolVlaConfig(RelativeJoints, ModelConfig):
     vision: SiglipSize = setting(TOWER, "The vision tower. Its image_size is that of its table of positions.")
     pixel_shuffle: int = setting(4, "Side of the square of patches that becomes one token.", least=1)
     image_size: int = setting(512, "Frames are fitted into a square of this side.", least=1)
+    lagging_positions: bool = setting(False, "Give each patch the position before its own, as transformers 4.57 did.")
     language: Qwen3Size = setting(
         dataclasses.replace(LANGUAGE_500M, layers=LAYERS, rope_base=ROPE_BASE), "The language model's first layers."
     )

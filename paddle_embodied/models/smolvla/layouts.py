@@ -15,6 +15,7 @@ from paddle_embodied.core.text import Tokenizer
 from paddle_embodied.layouts.keys import COUNT, SQUARE, Conversion, Fields, Fixed, Key, says, section, write_keys
 from paddle_embodied.layouts.lerobot.layout import LeRobotLayout
 from paddle_embodied.layouts.lerobot.reading import SavedPolicy
+from paddle_embodied.layouts.lerobot.releases import releases_of
 from paddle_embodied.layouts.lerobot.steps import NORMALIZE, RELATIVE, RENAME, TO_BATCH, TO_DEVICE, TOKENIZE
 from paddle_embodied.layouts.lerobot.writing import NewPolicy, write_tokenizer
 from paddle_embodied.layouts.paths import original_of
@@ -56,7 +57,7 @@ class SmolVlaLayout(LeRobotLayout):
         Fixed("min_period", 4e-3),
         Fixed("max_period", 4.0),
         "empty_cameras prefix_length pad_language_to",  # all that they add is masked
-        "freeze_vision_encoder train_expert_only train_state_proj load_vlm_weights",
+        "freeze_vision_encoder train_expert_only train_state_proj",
     )
 
     def complete(self, saved: SavedPolicy) -> None:
@@ -65,6 +66,7 @@ class SmolVlaLayout(LeRobotLayout):
         saved.config.expect("num_expert_layers", -1, 0, saved.model["language"]["layers"])
         if "cross" not in saved.config.take_as("attention_mode", str, "cross_attn"):
             saved.model["self_attention_every"] = 1
+        saved.model["lagging_positions"] = _has_lagging_positions(saved)
         saved.required(_NEW_LINE)
         if (name := says(saved.folder, "vlm_model_name")) and TOKENIZE in saved.steps:
             saved.steps[TOKENIZE].config.forget("tokenizer_name", name)  # the backbone's, which has been found
@@ -75,7 +77,9 @@ class SmolVlaLayout(LeRobotLayout):
         saved.drop_unseen_cameras()
 
     def write_extras(self, new: NewPolicy) -> None:
-        new.refuse({"a robot without a state": not new.has_state})
+        new.refuse(
+            {"a robot without a state": not new.has_state, "model.lagging_positions": new.config.lagging_positions}
+        )
         _write_backbone(new.folder / _OWN_BACKBONE, new.config, new.family.tokenizer)
         backbone = published_name(new.config)
         if backbone is None:
@@ -108,6 +112,22 @@ def _find_backbone(saved: SavedPolicy) -> str:
         f"{saved.folder} names {name}, which is not on this machine. By its size, it is assumed to be {alike[0]}."
     )
     return alike[0]
+
+
+def _has_lagging_positions(saved: SavedPolicy) -> bool:
+    """A rounding fault of the transformers that LeRobot 0.4 installs. It vanishes in bfloat16, which is what a
+    backbone with `load_vlm_weights` computes in."""
+    releases = releases_of(saved.folder, {"compile_model": (0, 4, 4)})
+    if saved.config.take("load_vlm_weights", False) or releases.are_before((0, 4, 0)):
+        return False
+    if releases.may_be_before((0, 5, 0)) and "lagging_positions" not in saved.request.model:
+        lags = releases.are_before((0, 5, 0))
+        logger.warning(
+            f"{saved.folder} is assumed {'' if lags else 'not '}to have been trained with transformers 4.57, as by "
+            f"LeRobot 0.4, which shifts the positions of image patches. Otherwise set "
+            f"model.lagging_positions={str(not lags).lower()}."
+        )
+    return releases.are_before((0, 5, 0))
 
 
 def backbone_settings(sizes: Mapping[str, Any], layers: int) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def observations_of(samples: Sequence[Sample], noise: np.ndarray, config: SmolVl
     squares = _squares(samples, config.image_size)
     states = [np.zeros(0) if (state := samples[i].state) is None else state[0] for i in acting]
     return Observations(
-        images=Tiles.of(squares, config.vision, config.pixel_shuffle) if squares else None,
+        images=Tiles.of(squares, config.vision, config.pixel_shuffle, config.lagging_positions) if squares else None,
         tokens=np.concatenate([sample.extras["tokens"] for sample in samples]),
         prefix_order=np.concatenate(order),
         prefix=stream(np.concatenate([np.arange(length) for length in lengths]), prefix_spans),
