@@ -193,9 +193,7 @@ def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
     counted = f"for {samples} of the longest samples" if batch else "not counted without --dataset-path"
     if batch and family.robots and not (training.dataset_path or config.data.mixture):
         robot = next(iter(family.robots.values()))
-        start.append(
-            f"Without data, a robot of {len(robot.cameras)} cameras and {robot.action_dim} actions is assumed."
-        )
+        counted += f" of an assumed robot, with {len(robot.cameras)} cameras and {robot.action_dim} actions"
     if on_accelerator:
         notes = "Gradients reuse their memory. Leave about a tenth more for the driver and for fragmentation."
     else:

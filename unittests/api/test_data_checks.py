@@ -254,7 +254,7 @@ def test_a_dry_run_of_groot_with_columns_left_out(tmp_path):
     for data in ({"dataset_path": dataset(tmp_path / "set")}, {}):
         lines = dry_run(load_config("groot_n1_6_tiny", *settings, **data), 1)
         assert "memory a rank" in lines[1]
-        assert ("is assumed" in lines[-1]) == (not data)
+        assert ("an assumed robot" in lines[-1]) == (not data)
 
 
 def test_inspect_goes_on_without_a_tokenizer_that_is_out_of_reach(tmp_path, hub):
