@@ -3,7 +3,7 @@
 #   paddle-embodied eval outputs/pusht --benchmark pusht --output-dir outputs/pusht/eval
 model:
   model_type: diffusion
-  pushing: {goal: [256, 256, 0.785398], near: [15, 0.15], mirror: true}
+  pushing: {goal: [256, 256, 0.785398], near: [15, 0.15], strictness: 3, mirror: true}
   scaling: mean_std
   action_horizon: 16
   drop_last_steps: 0
@@ -11,7 +11,7 @@ model:
   time_width: 16
   noise: {predicts: velocity, sampler: ddim, spacing: trailing, temperature: 0, clip: null}
   noise_draws: 4
-  inference_steps: 3
+  inference_steps: 5
 data:
   cameras: []
   fps: 10

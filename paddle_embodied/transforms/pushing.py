@@ -20,6 +20,9 @@ class Pushing(Transform):
 
     goal: tuple[float, float, float] = setting((0.0, 0.0, 0.0), "The x, y and angle that the object should reach.")
     near: tuple[float, float] = setting((1.0, 0.15), "Errors up to this distance and angle are also shown enlarged.")
+    strictness: float = setting(
+        1.0, "When serving, that close-up is this many times larger, so it pushes on where people stopped.", least=0
+    )
     mirror: bool = setting(False, "Flip half of the training samples. The object must be symmetric about its y axis.")
 
     def __post_init__(self) -> None:
@@ -45,6 +48,7 @@ class Pushing(Transform):
         seen = _flipped(seen * into_frame, is_flipped)
         pose = seen.view(np.float64)
         errors = np.hstack([pose[:, 2:4] / self.near[0], np.angle(seen[:, 2:] / 1j) / self.near[1]])
+        errors *= 1 if sample.has_targets else self.strictness
         features = np.hstack([pose, pose - np.vstack([pose[:1], pose[:-1]]), np.tanh(errors)], dtype=np.float32)
         if not sample.has_targets:
             return sample.replace(state=features)

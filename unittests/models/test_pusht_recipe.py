@@ -55,6 +55,13 @@ def test_a_flipped_sample_is_that_of_the_scene_in_a_mirror():
     assert_close(flipped[0].actions, wanted.actions)
 
 
+def test_strictness_enlarges_only_the_close_up_and_only_when_serving():
+    pushing, seen = scene()
+    strict, served = dataclasses.replace(pushing, near=(9, 9), strictness=3), seen.replace(actions=None)
+    assert_close(strict.apply(served, None).state, dataclasses.replace(pushing, near=(3, 3)).apply(seen, None).state)
+    assert_close(strict.apply(seen, None).state, dataclasses.replace(pushing, near=(9, 9)).apply(seen, None).state)
+
+
 @pytest.fixture(scope="module")
 def demos(tmp_path_factory):
     """The pusher heads for the object."""
