@@ -217,7 +217,7 @@ class TrainingConfig:
     ema_decay: float | None = setting(None, "Keep a moving average of the weights, and serve it.", least=0, most=1)
     # Data
     dataset_path: str | None = setting(None, "A folder, file or hub name.")
-    dataset_format: str = setting("auto", "lerobot, hdf5, dummy or a registered reader. `auto` looks at the files.")
+    dataset_format: str = setting("auto", "lerobot, hdf5, zarr, dummy or a reader of yours. `auto` looks at the files.")
     num_samples: int = setting(100, "Frames in the dummy dataset.", least=1)
     num_workers: int = setting(2, "Loading processes on each rank. 0 loads in the trainer.", least=0)
     dataloader_multiprocessing_context: Literal["spawn", "fork", "forkserver"] = setting("spawn", "How workers start.")

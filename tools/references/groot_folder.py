@@ -1,6 +1,7 @@
 """Runs LeRobot's own saving and loading code on tiny GR00T N1.7 folders. Nothing is patched.
 
     groot_folder.py                   writes unittests/published/groot_n1_7/lerobot* and their recorded actions
+    groot_folder.py history           records the actions of a tag that sees earlier frames, in history.npz
     groot_folder.py FOLDER OUT.npz    loads a folder strictly, and records its actions
 
 FOLDER is in LeRobot's layout, or in NVIDIA's, which LeRobot takes as `base_model_path`. LeRobot asks the hub for
@@ -28,7 +29,7 @@ from lerobot.policies.groot.configuration_groot import GrootConfig  # noqa: E402
 from lerobot.policies.groot.modeling_groot import GrootPolicy  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
-from unittests.named_values import normal  # noqa: E402
+from unittests.named_values import normal, pixels  # noqa: E402
 
 ROOT = samples.PUBLISHED / "groot_n1_7"
 BASE, TOKENIZER = "nvidia/GR00T-N1.7-3B", "nvidia/Cosmos-Reason2-2B"
@@ -47,11 +48,13 @@ def features(cameras: list[str], state_width: int, action_width: int) -> dict:
     return lerobot_features(names, samples.FRAME_SIZE, state_width, action_width)
 
 
-def act(name: str, policy: GrootPolicy, before, after) -> dict:
+def act(name: str, policy: GrootPolicy, before, after, frames: int = 1) -> dict:
     config, model = policy.config, policy._groot_model.config
     config.use_bf16 = False
     seen = samples.observation(name, list(config.image_features), config.robot_state_feature.shape[0])
-    batch = {key: torch.from_numpy(seen[f"images/{key}"]).permute(2, 0, 1) / 255 for key in config.image_features}
+    if frames > 1:
+        seen |= {f"images/{key}": pixels(key, frames, *samples.FRAME_SIZE, 3) for key in config.image_features}
+    batch = {key: torch.from_numpy(seen[f"images/{key}"]).movedim(-1, -3)[None] / 255 for key in config.image_features}
     batch |= {"observation.state": torch.from_numpy(seen["state"]), "task": samples.PROMPT}
     noise = normal(f"{name} noise", model.action_horizon, model.max_action_dim)
     actions = after(policy.predict_action_chunk(before(batch), noise=torch.from_numpy(noise)[None]))
@@ -83,7 +86,7 @@ def run_nvidia_folder(folder: Path) -> dict[str, dict]:
         policy = GrootPolicy(config)
         for name, parameter in policy._groot_model.named_parameters():
             assert torch.equal(parameter, stored[name].float()), f"{name} was not loaded"
-        cases[tag] = act(tag, policy, *make_pre_post_processors(config))
+        cases[tag] = act(tag, policy, *make_pre_post_processors(config), len(modalities[tag]["video"]["delta_indices"]))
     return cases
 
 
@@ -131,10 +134,21 @@ def write() -> None:
     samples.record(ROOT / "lerobot.npz", cases)
 
 
+def write_history() -> None:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(ROOT / "groot"):
+        folder = Path(shutil.copytree(ROOT / "groot", Path(scratch) / "groot"))
+        values = json.loads((folder / "processor_config.json").read_text())
+        values["processor_kwargs"]["modality_configs"]["libero_sim"]["video"]["delta_indices"] = [-15, 0]
+        samples.edit_json(folder / "processor_config.json", **values)
+        samples.record(ROOT / "history.npz", {"libero_sim": run_nvidia_folder(folder)["libero_sim"]})
+
+
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         with contextlib.chdir(ROOT / "groot"):
             write()
+    elif sys.argv[1:] == ["history"]:
+        write_history()
     elif (Path(sys.argv[1]) / "processor_config.json").exists():
         samples.record(Path(sys.argv[2]), run_nvidia_folder(Path(sys.argv[1])))
     else:

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from paddle_embodied import load_config, load_policy, train
+from paddle_embodied import export, load_config, load_policy, train
 from paddle_embodied.api.datasets import open_run_data, plan_model
 from paddle_embodied.api.inheriting import starting_origin
 from paddle_embodied.api.policies import open_stored
@@ -129,7 +129,7 @@ def test_outliers_are_clipped_only_if_the_folder_says_so(tmp_path):
         ("processor_config.json", lambda v: options(v).update(use_albumentations=False), "use_albumentations"),
         ("processor_config.json", lambda v: options(v).update(use_mean_std=True), "use_mean_std"),
         ("processor_config.json", lambda v: options(v).update(sharpen=True), "sharpen"),
-        ("processor_config.json", lambda v: modalities(v)["video"].update(delta_indices=[-15, 0]), "present frame"),
+        ("processor_config.json", lambda v: modalities(v)["video"].update(delta_indices=[0, 15]), "present one"),
         ("processor_config.json", lambda v: modalities(v)["state"].update(delta_indices=[-1, 0]), "delta_indices"),
         ("processor_config.json", lambda v: modalities(v)["action"].update(delta_indices=[0, 2]), "consecutive"),
         ("processor_config.json", lambda v: modalities(v)["action"]["action_configs"][0].update(type="EEF"), "ROT6D"),
@@ -145,11 +145,44 @@ def test_what_cannot_be_honoured_in_nvidias_folder_is_named(file, edit, message,
 
 
 def test_a_tag_that_cannot_be_served_does_not_block_the_others(tmp_path):
-    def with_history(values):
-        modalities(values, G1)["video"]["delta_indices"] = [-20, 0]
+    def with_future(values):
+        modalities(values, G1)["video"]["delta_indices"] = [0, 20]
 
-    stored = open_stored(edited_copy(N17 / "groot", tmp_path / "a", "processor_config.json", with_history))
+    stored = open_stored(edited_copy(N17 / "groot", tmp_path / "a", "processor_config.json", with_future))
     assert list(stored[1].robots) == ["libero_sim", "new_embodiment"]
+
+
+def test_a_tag_with_earlier_frames_acts_as_upstream_and_keeps_them_in_a_run_and_its_export(tmp_path):
+    def with_history(values):
+        modalities(values, "libero_sim")["video"]["delta_indices"] = [-15, 0]
+
+    folder = edited_copy(N17 / "groot", tmp_path / "a", "processor_config.json", with_history)
+    observation, noise, actions = recorded(N17 / "history.npz")["libero_sim"]
+    observation["images"] = {name.rpartition(".")[2]: frames for name, frames in observation["images"].items()}
+    policy = load_policy(folder, settings=["robot.embodiment=libero_sim"])
+    assert_close(policy.infer(observation | {"step": 20}, noise=noise)["actions"][: len(actions)], actions)
+
+    data = ["data.dummy.state_dim=5", "data.dummy.action_dim=4", "data.embodiment=libero_sim"]
+    flags = {
+        "pretrained_checkpoint": folder,
+        "output_dir": tmp_path / "run",
+        "validation_episodes": 1,
+        "eval_samples": 2,
+    }
+    run = train(load_config("groot_n1_7_tiny", *data, **flags, **ONE_IDLE_STEP)).folder
+    (robot,) = load_policy(export(run, tmp_path / "out", "groot")).metadata["robots"].values()
+    assert robot["history"] == {"frames": [-15, 0], "states": [0]}
+    with pytest.raises(UserError, match="no earlier ones"):
+        export(run, tmp_path / "lerobot", "lerobot")
+
+
+def test_a_lerobot_folder_repeats_the_present_frame_as_lerobot_does(nvidia_hub, tmp_path):
+    folder = lerobot_folder("lerobot", tmp_path / "a")
+    twice = edited_copy(folder, tmp_path / "b", "policy_preprocessor.json", setting_of(PACK, video_horizon=2))
+    policy = load_policy(twice)
+    views = list(policy.prepare(recorded(N17 / "lerobot.npz")["lerobot"][0]).sample.images.values())
+    assert len(views) == 4 and policy.metadata["robots"]["robot"]["history"] is None
+    np.testing.assert_array_equal(views[:2], views[2:])
 
 
 def setting_of(step, **changes):
@@ -163,7 +196,6 @@ def setting_of(step, **changes):
         ("config.json", lambda v: v.update(action_decode_transform="calvin"), "action_decode_transform"),
         ("config.json", lambda v: v.update(action_decode_transform="libero"), "gripper must be the last"),
         ("config.json", lambda v: v.update(memory=3), "memory"),
-        ("policy_preprocessor.json", setting_of(PACK, video_horizon=2), "video_horizon"),
         ("policy_preprocessor.json", setting_of(PACK, normalize_min_max=False), "normalize_min_max"),
         ("policy_preprocessor.json", setting_of(ENCODE, image_target_size=[256, 320]), "image_target_size"),
         ("policy_preprocessor.json", lambda v: step_named(v, PACK).pop("state_file"), "no statistics"),

@@ -79,6 +79,9 @@ class EmbodimentConfig(RobotConfig):
         None, "Which set of encoders and decoder it uses. Unset: the tag's, or a free one.", least=0
     )
     horizon: int | None = setting(None, "Actions learnt and returned. Unset: model.action_horizon.", least=1)
+    frames: tuple[int, ...] = setting(
+        (0,), "The steps whose frames it sees, such as [-15, 0]. The last is the present."
+    )
     state_columns: dict[str, tuple[int, int]] = setting({}, "Names state groups, as name: [start, end].")
     action_columns: dict[str, tuple[int, int]] = setting({}, "Names action groups, likewise.")
     state_groups: tuple[str, ...] | None = setting(None, "State groups to use, in order. Unset: every column.")
@@ -93,6 +96,12 @@ class EmbodimentConfig(RobotConfig):
 
     camera_aliases: ClassVar[Mapping[str, str]] = {"wrist_image": "image2"}  # as in LeRobot's LIBERO datasets
     relative_setting: ClassVar[str] = "model.embodiment.relative"
+
+    def __post_init__(self) -> None:
+        require(
+            self.frames[-1:] == (0,) and list(self.frames) == sorted(self.frames),
+            f"model.embodiment.frames must rise to 0, as [-15, 0] does, and is {list(self.frames)}.",
+        )
 
     def known_as(self) -> str | None:
         return self.tag

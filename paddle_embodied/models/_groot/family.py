@@ -114,10 +114,11 @@ class Groot(Family[Config]):
             )
 
     def window(self, robot: Robot, steps_left: int, rng: np.random.Generator) -> Window:
-        return Window(actions=tuple(range(self.horizon(robot))))
+        return Window(frames=self.settings(robot.embodiment).frames, actions=tuple(range(self.horizon(robot))))
 
     def cost(self, robot: Robot, window: Window) -> float:
-        return sum(1 if self.config.pad_to_square else max(size) / min(size) for size in robot.cameras.values())
+        views = (1 if self.config.pad_to_square else max(size) / min(size) for size in robot.cameras.values())
+        return sum(views) * len(window.frames)
 
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str] | None:
         """Frames near the model's size are cached as they are, which takes no more room and rounds only once."""

@@ -48,7 +48,10 @@ def crop(frame: np.ndarray, size: np.ndarray, place: np.ndarray | None) -> np.nd
 
 @dataclass(frozen=True)
 class PrepareViews(Transform):
-    """Resizes the short side to `image_edge`, crops, resizes it again, and rounds both sides to whole tokens."""
+    """Resizes the short side to `image_edge`, crops, resizes it again, and rounds both sides to whole tokens.
+
+    Each frame becomes a view of its own: those of every camera at the earliest step, and then the next step's.
+    """
 
     config: GrootConfig
     token_side: int
@@ -62,19 +65,24 @@ class PrepareViews(Transform):
         frame = self._to_edge(frame)
         return self._to_edge(crop(frame, np.floor(np.array(frame.shape[:2]) * self.config.crop_fraction), place))
 
-    def _prepared(self, camera: str, frames: np.ndarray, place: np.ndarray | None) -> np.ndarray:
-        short, long = sorted(frames.shape[1:3])
+    def _prepared(self, camera: str, frame: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+        short, long = sorted(frame.shape[:2])
         require(long <= MAX_ASPECT_RATIO * short, f"'{camera}' has one side over {MAX_ASPECT_RATIO} times the other.")
-        latest = frames[-1:] if frames.dtype == np.uint8 else np.rint(frames[-1:]).astype(np.uint8)
+        frame = frame if frame.dtype == np.uint8 else np.rint(frame).astype(np.uint8)
         if self.config.pad_to_square:
-            latest = pad_centred(latest, long, long)
-        frame = self.resize_and_crop(latest[0], place)
+            (frame,) = pad_centred(frame[None], long, long)
+        frame = self.resize_and_crop(frame, place)
         height, width = in_whole_tokens(frame.shape[:2], self.token_side, self.config.min_image_pixels)
         return self.last_resize(frame, height, width)[None]
 
     def apply_to_observation(self, sample: Sample, rng: np.random.Generator | None) -> Sample:
         place = None if rng is None else rng.random(2)
-        return sample.replace(images={name: self._prepared(name, view, place) for name, view in sample.images.items()})
+        views = {
+            f"{camera}, {age} earlier" if age else camera: self._prepared(camera, frames[-1 - age], place)
+            for age in reversed(range(max(map(len, sample.images.values()))))
+            for camera, frames in sample.images.items()
+        }
+        return sample.replace(images=views)
 
 
 IMAGE = -1  # stands for an image token among a prompt's ids

@@ -1,6 +1,6 @@
 """Describes one of our robots as NVIDIA's files do. This is the reverse of `tagged_robots`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,19 +59,20 @@ def describe(family: Groot, name: str, summaries: Summaries, layout: str) -> Des
         for group in actions
     ]
     modalities = {
-        "video": _modality([camera_key(camera) for camera in robot.active_cameras]),
+        "video": _modality([camera_key(camera) for camera in robot.active_cameras], settings.frames),
         "state": _modality(list(states), mean_std=settings.mean_std_state, sin_cos=settings.sin_cos_state),
-        "action": _modality(list(actions), family.horizon(robot), settings.mean_std_action) | {"action_configs": forms},
+        "action": _modality(list(actions), range(family.horizon(robot)), settings.mean_std_action)
+        | {"action_configs": forms},
         "language": _modality([LANGUAGE_KEY]),
     }
     return Described(modalities, statistics)
 
 
 def _modality(
-    keys: list[str], steps: int = 1, mean_std: tuple[str, ...] = (), sin_cos: tuple[str, ...] = ()
+    keys: list[str], offsets: Iterable[int] = (0,), mean_std: tuple[str, ...] = (), sin_cos: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     return {
-        "delta_indices": list(range(steps)),
+        "delta_indices": list(offsets),
         "modality_keys": keys,
         "sin_cos_embedding_keys": list(sin_cos) or None,
         "mean_std_embedding_keys": list(mean_std) or None,

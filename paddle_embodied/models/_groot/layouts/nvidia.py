@@ -99,9 +99,6 @@ class NvidiaLayout(WritableLayout):
             if tag not in files.tagged and (tag in files.unusable or slot != self.tags.slots.get(tag))
         }
         caveats = {tag: f"Its settings and statistics are not passed on. {why}" for tag, why in files.unusable.items()}
-        for tag, tagged in files.tagged.items():
-            if tagged.frame_offsets != (0,):
-                caveats[tag] = f"It saw the frames {list(tagged.frame_offsets)}, and will see only frame 0."
         return origin.replace(
             robots=[*origin.robots, *(Robot(tag, {}, 0, 0, None) for tag in bare)],
             robot_settings={**origin.robot_settings, **bare},
@@ -148,14 +145,7 @@ def _served_robots(
     files: ProcessorFiles, asked: str | None, own_tag: str | None, folder: Folder
 ) -> tuple[dict[str, TaggedRobot], dict[str, str]]:
     """The robot that was asked for, else the fine-tuned one, else all that can be served. Then `Published.missing`."""
-    refusals = dict(files.unusable)
-    for tag, tagged in files.tagged.items():
-        if tagged.frame_offsets != (0,):
-            refusals[tag] = (
-                f"'{tag}' has the video `delta_indices` {list(tagged.frame_offsets)}, and only the present frame is "
-                "supported."
-            )
-    usable = {tag: tagged for tag, tagged in files.tagged.items() if tag not in refusals}
+    usable, refusals = files.tagged, files.unusable
     if asked in refusals:
         raise UserError(refusals[str(asked)])
     if asked and asked not in usable:

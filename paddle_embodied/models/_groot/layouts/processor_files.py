@@ -40,7 +40,6 @@ class TaggedRobot:
     action_groups: JointGroups
     settings: EmbodimentConfig
     summaries: Mapping[str, Summary]
-    frame_offsets: tuple[int, ...] = (0,)
 
 
 def width_of(groups: JointGroups) -> int:
@@ -66,16 +65,20 @@ def _read_robot(settings: EmbodimentConfig, modalities: Fields, statistics: Any,
     steps = action.take("delta_indices")
     if not steps or steps != list(range(len(steps))):
         raise action.refusal("delta_indices", steps, "a chunk must be consecutive steps from the present one")
+    frames = video.take("delta_indices", [0])
+    if frames[-1:] != [0] or frames != sorted(frames):
+        raise video.refusal("delta_indices", frames, "the frames must lead up to the present one")
     if rules.relative_actions:
         settings = dataclasses.replace(settings, **_relative_settings(action, action_names))
     settings = dataclasses.replace(
         settings,
         horizon=len(steps),
+        frames=tuple(frames),
         mean_std_state=_listed(state, "mean_std_embedding_keys", state_names, rules.mean_std),
         mean_std_action=_listed(action, "mean_std_embedding_keys", action_names, rules.mean_std),
         sin_cos_state=_listed(state, "sin_cos_embedding_keys", state_names, rules.sin_cos),
     )
-    cameras, frame_offsets = video.take("modality_keys", ()), video.take("delta_indices", [0])
+    cameras = video.take("modality_keys", ())
     for part in (video, state, action):
         part.ignore("sin_cos_embedding_keys", "mean_std_embedding_keys", "action_configs")  # where they do nothing
         part.finish()
@@ -90,7 +93,7 @@ def _read_robot(settings: EmbodimentConfig, modalities: Fields, statistics: Any,
         by_step = actions | {name: statistics["relative_action"][name] for name in settings.relative_groups}
         parts["action_by_step"] = {name: _for_steps(group, len(steps)) for name, group in by_step.items()}
     summaries = {kind: _joined(groups, rules.normalizer, modalities.where) for kind, groups in parts.items()}
-    return TaggedRobot(tuple(cameras), _columns(states), _columns(actions), settings, summaries, tuple(frame_offsets))
+    return TaggedRobot(tuple(cameras), _columns(states), _columns(actions), settings, summaries)
 
 
 def _listed(modality: Fields, key: str, groups: Sequence[str], applies: bool) -> tuple[str, ...]:

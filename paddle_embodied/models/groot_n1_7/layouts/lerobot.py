@@ -50,7 +50,6 @@ _PACK_KEYS = (
     Key("formalize_language", "formalize_language", True),
     Key("clip_outliers", "clip_outliers", True),
     Fixed("state_horizon", 1, written=True),
-    Fixed("video_horizon", 1, None, written=True),
     Fixed("language_key", "task", written=True),
     Fixed("normalize_min_max", True, written=True),
     # These concern training, in which LeRobot pads and scales the targets. The decoding step has its own copies.
@@ -109,6 +108,8 @@ class GrootLeRobotLayout(LeRobotLayout):
         location = saved.tokenizer = _find_backbone(saved, saved.required(ENCODE))
         model |= _read_views(saved.required(ENCODE)) | read_keys(saved.required(PACK), _PACK_KEYS)
         model["min_image_pixels"] = backbone.read_min_pixels(location, model["image_edge"], model)
+        # For a base model that saw earlier frames, LeRobot repeats the present one.
+        frames = (0,) * (saved.required(PACK).take_as("video_horizon", int) or 1)
         model["scaling"], tagged = _read_robot(saved, saved.steps[PACK])
         horizon = min(chunk, tagged.settings.horizon or chunk, model["action_horizon"])
         if converts_gripper:
@@ -116,6 +117,7 @@ class GrootLeRobotLayout(LeRobotLayout):
             saved.conventions["gripper"] = "native"
         model["embodiment"] = dataclasses.asdict(tagged.settings) | {
             "horizon": horizon,
+            "frames": frames,
             "libero_gripper": converts_gripper,
         }
         model["replan_steps"] = min(executed, horizon, 8 if tag == "libero_sim" else horizon)
@@ -153,6 +155,7 @@ class GrootLeRobotLayout(LeRobotLayout):
         pack = write_keys(config, _PACK_KEYS) | {
             "action_horizon": config.action_horizon,
             "valid_action_horizon": horizon,
+            "video_horizon": len(own.frames),
             "embodiment_tag": tag,
             "embodiment_mapping": {**TAGS.first, tag: new.embodiment.slot},
             "state_dropout_prob": config.state_dropout,
@@ -295,6 +298,7 @@ def _check(new: NewPolicy, described: Described) -> None:
             },
             "model.embodiment.libero_gripper, unless the last action group is named gripper": own.libero_gripper
             and last_group != "gripper",
+            "model.embodiment.frames, because LeRobot gives GR00T no earlier ones": any(own.frames),
             "a horizon of 50, which LeRobot changes to 40": new.family.horizon(robot) == 50,
             "cameras of different sizes, because LeRobot stacks their frames": len(set(new.cameras.values())) > 1,
         }
