@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 
 from paddle_embodied import UserError, load_config, load_policy, train
-from paddle_embodied.api.datasets import open_dataset, open_run_data
+from paddle_embodied.api.datasets import open_run_data
 from paddle_embodied.api.inheriting import starting_origin
 from paddle_embodied.api.inspecting import inspect
 from paddle_embodied.api.planning import dry_run
 from paddle_embodied.core.sample import Draw
-from paddle_embodied.data.offsets import check_offsets
-from paddle_embodied.data.scan import DatasetScan
-from paddle_embodied.data.windows import Part
 from paddle_embodied.data.writer import DatasetWriter
 from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
@@ -166,12 +163,18 @@ def test_relative_columns_pair_up_by_name(tmp_path, caplog):
     assert "do not follow" not in warnings_in(caplog)
 
 
-@pytest.mark.parametrize("name", ["gr1_sim_v30_av1", "gr1_sim_v20"])
-def test_real_joint_positions_pass_as_relative_actions(name, real_data):
-    cameras = {"cameras": ["observation.images.ego_view"]} if name.endswith("20") else {}
-    scan = DatasetScan(open_dataset(real_data / name, **cameras))
-    arms = [(column, column) for column in (*range(7), *range(22, 29))]
-    check_offsets(scan.robot, arms, [Part(scan, scan.episode_ids)], "the setting", are_guessed=True)
+def test_real_actions_are_told_from_positions(real_data, caplog):
+    def relative(name):
+        wide = ["model.max_state_dim=64", "model.max_action_dim=64"]
+        return opened("smolvla_tiny", real_data / name, "data.relative_actions=true", *wide)
+
+    relative("pusht_v30_images")
+    assert "relative" not in warnings_in(caplog)
+    relative("gr1_sim_v30_av1")  # its arms are positions, and a few fingers ignore their commands
+    assert "dimensions 12, 33, 34 of 'GR1ArmsOnly' do not follow" in warnings_in(caplog)
+    for name in ("bridge_v30_h264", "fractal_v30_av1"):
+        with pytest.raises(UserError, match="do not follow the state"):
+            relative(name)
 
 
 def with_a_still_joint(episode):
