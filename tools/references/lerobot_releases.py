@@ -1,7 +1,7 @@
 """Has the LeRobot release on the path write tiny policies, load them again, and act. lerobot_releases.sh runs it.
 
 Each folder's record has its actions, the defaults of that release's config, and the files that were not stored because
-another folder has the same. π0.5 before 0.5.0 needs a patched transformers, and so comes from pi05_folder.py.
+another folder has the same. Before 0.5.0, π0.5 and π0 come from pi05_folder.py and pi0_first_port.py.
 """
 
 import contextlib
@@ -179,17 +179,17 @@ def write_smolvla() -> None:
         write_adapter(folder, "smolvla_lora_bias", lora_bias=True, target_modules=["action_in_proj"])
 
 
-def write_pi05() -> None:
+def write_pi(family: str) -> None:
     from pi05_folder import sized
 
     names = [*(f"joint_{index}.pos" for index in range(6)), "gripper.pos"]
     relative = {"use_relative_actions": True, "action_feature_names": names} if VERSION >= "0.5.1" else {}
-    with sized(TINY):
+    with sized(TINY, family):
         folder = write_whole(
-            config_of("pi05", image_resolution=(56, 56), chunk_size=6, n_action_steps=4, **relative), 32
+            config_of(family, image_resolution=(56, 56), chunk_size=6, n_action_steps=4, **relative), 32
         )
         if VERSION in ("0.5.1", "0.7.1"):
-            write_adapter(folder, "pi05_lora")
+            write_adapter(folder, f"{family}_lora")
 
 
 def write_xvla() -> None:
@@ -206,6 +206,8 @@ if __name__ == "__main__":
     OUT.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         lay_out_named_models()
-        for since, write in {"0.3.3": write_smolvla, "0.4.3": write_xvla, "0.5.0": write_pi05}.items():
-            if since <= VERSION:
-                write()
+        write_smolvla()
+        if VERSION >= "0.4.3":
+            write_xvla()
+        for family in ("pi05", "pi0") if VERSION >= "0.5.0" else ():
+            write_pi(family)

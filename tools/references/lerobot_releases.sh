@@ -24,4 +24,8 @@ for version in "$@"; do
     0.[345].* | 0.6.0) add dep-draccus draccus==0.10.0 pyyaml-include==1.4.1 deepdiff orderly-set pyserial imageio ;;
   esac
   PYTHONPATH="$path" "$python" "$here/lerobot_releases.py"
+  if [ "$version" = 0.3.3 ]; then
+    PYTHONPATH="$path" "$python" "$here/pi0_first_port.py" write
+    PYTHONPATH="${path/"$shelf/dep-4.51:"/}" "$python" "$here/pi0_first_port.py" act
+  fi
 done

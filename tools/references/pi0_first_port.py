@@ -1,8 +1,7 @@
 """Has LeRobot 0.3.3 write a tiny π0, load it again, and act. Release 0.4 replaced that port with openpi's.
 
-Run it with that release on the path, as lerobot_releases.sh installs it: `write` with transformers 4.51, whose tensor
-names the published folders have, and then `act` with 4.57, since the release cannot compute with 4.51. The size
-constants are patched, and its casts to bfloat16 are turned off.
+lerobot_releases.sh runs it: `write` with transformers 4.51, whose tensor names older folders have, and then `act` with
+4.57, since the release cannot compute with 4.51. The size constants are patched, and its casts to bfloat16 are off.
 """
 
 import contextlib
