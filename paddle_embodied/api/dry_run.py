@@ -30,7 +30,8 @@ from paddle_embodied.robots.statistics import Summary
 from paddle_embodied.transforms.pipeline import Pipeline
 
 # Autocast narrows the inputs and the results of these.
-_BFLOAT16_KERNELS = ("linear_forward", "attention_forward", "activation", "norm_forward", "residual_forward")
+_BFLOAT16_KERNELS = {"linear_forward", "attention_forward", "activation", "norm_forward", "residual_forward"}
+_BFLOAT16_KERNELS |= {"depthwise", "channel_attention_forward"}
 _SILU = list(ACTIVATIONS).index("silu")
 _INSTRUCTION = "pick up the black bowl next to the plate and place it on the stove"
 _STEPS_LEFT = range(100_000, 100_128)  # far from the end of an episode. A clip's length may depend on them

@@ -27,6 +27,8 @@ SETTINGS = {("pi05", "train"): ["data.dummy.cameras=3", "training.sharding_stage
 # LeRobot's X-VLA runs without dropout here, and the simulated device has no fused attention with dropout.
 XVLA = ["model.action_mode=auto", "model.head.dropout=0", "model.language.dropout=0", "model.vision.drop_path=0"]
 SETTINGS |= {("xvla", mode): XVLA for mode in ("train", "serve")}
+SETTINGS |= {("lingbot_va", "train"): ["model.clip_frames=[32,32]"]}  # LeRobot's batches have one length of clip
+LONG_EPISODES = "data.dummy.episode_frames=[500,500]"  # so that a video model gets whole clips
 TIMEOUT = 1800
 
 
@@ -38,7 +40,7 @@ def ours(job: dict, ranks: int) -> dict:
         command = [sys.executable, *launcher, SIDES / "ours_traced.py", json.dumps(job), folder]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=TIMEOUT)
         if done.returncode:
-            sys.exit((done.stdout + done.stderr)[-6000:])
+            sys.exit(done.stdout[-4000:] if ranks > 1 else done.stderr[-4000:])
         return json.loads(Path(folder, "result.json").read_text())
 
 
@@ -53,7 +55,8 @@ def trace(
 ) -> dict:
     settings = [FRAMES, *SETTINGS.get((name, mode), ()), *settings]
     config = load_config(name, *settings)
-    settings += [f"model.{key}=null" for key in vars(config.model) if key.endswith("_weights")]  # no encoder's files
+    encoders = [key for key in vars(config.model) if key.endswith("_weights")]
+    settings = [LONG_EPISODES] * bool(encoders) + settings + [f"model.{key}=null" for key in encoders]
     ranks = ranks or (2 if mode == "train" and config.training.sharding_stage > 1 else 1)
     job = {"name": name, "mode": mode, "settings": settings, "gpu": gpu or {"train": "h100", "serve": "4090"}[mode]}
     result = ours(job | {"dry_run": True}, ranks) | {"gpu": job["gpu"], "ranks": ranks}

@@ -32,7 +32,7 @@ from paddle_embodied.serving.runner import PolicyRunner
 from paddle_embodied.transforms.pipeline import Pipeline
 from unittests import simulated_device
 
-FLAGS = {"dataset_format": "dummy", "device": "sim", "num_samples": 3000, "loss_spike_threshold": 1e38}
+FLAGS = {"dataset_format": "dummy", "device": "sim", "num_samples": 8000, "loss_spike_threshold": 1e38}
 WARM_UPS, TIMED = 3, 3  # a sharded pass has its schedule after two steps
 
 
@@ -70,7 +70,8 @@ def training_step(config: RunConfig, job: dict, folder: Path) -> dict[str, Any]:
     run, ranks = assemble(config, folder), world()
     trainer, maker = run.trainer, run.batches.maker(run.data.train, False)
     count = trainer.batch_size // ranks.size
-    places = np.linspace(0, len(run.data.train) - 1, count).astype(int).tolist()
+    starts = [index for index in range(len(run.data.train)) if run.data.train.place(index).step == 0]
+    places = np.resize(starts, count).tolist()
     drawn = maker.transform([(index, Draw(0, 0, place, count)) for place, index in enumerate(places)])
     is_live = run.batches.encoders and not run.batches.cache
     loaded = None if is_live else maker.collate(drawn)
