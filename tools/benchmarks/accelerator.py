@@ -27,8 +27,7 @@ SETTINGS = {("pi05", "train"): ["data.dummy.cameras=3", "training.sharding_stage
 # LeRobot's X-VLA runs without dropout here, and the simulated device has no fused attention with dropout.
 XVLA = ["model.action_mode=auto", "model.head.dropout=0", "model.language.dropout=0", "model.vision.drop_path=0"]
 SETTINGS |= {("xvla", mode): XVLA for mode in ("train", "serve")}
-SETTINGS |= {("lingbot_va", "train"): ["model.clip_frames=[32,32]"]}  # LeRobot's batches have one length of clip
-LONG_EPISODES = "data.dummy.episode_frames=[500,500]"  # so that a video model gets whole clips
+LONG_EPISODES = "data.dummy.episode_frames=[1100,1100]"  # so that a video model gets whole clips
 TIMEOUT = 1800
 
 

@@ -32,7 +32,7 @@ from paddle_embodied.serving.runner import PolicyRunner
 from paddle_embodied.transforms.pipeline import Pipeline
 from unittests import simulated_device
 
-FLAGS = {"dataset_format": "dummy", "device": "sim", "num_samples": 8000, "loss_spike_threshold": 1e38}
+FLAGS = {"dataset_format": "dummy", "device": "sim", "num_samples": 18_000, "loss_spike_threshold": 1e38}
 WARM_UPS, TIMED = 3, 3  # a sharded pass has its schedule after two steps
 
 
