@@ -20,7 +20,7 @@ from paddle_embodied.api import policies
 from paddle_embodied.api.choices import given_model_settings, given_settings
 from paddle_embodied.api.datasets import RunData, open_run_data
 from paddle_embodied.api.encoders import Encoders
-from paddle_embodied.api.inheriting import starting_origin
+from paddle_embodied.api.inheriting import starting_origin, with_backbone
 from paddle_embodied.api.origin import resumed_origin
 from paddle_embodied.api.resuming import resumed_batch_size, resumed_config
 from paddle_embodied.api.step_inputs import StepInputs
@@ -88,6 +88,7 @@ def assemble(asked: RunConfig, folder: Path, tokenizer: Any = None) -> "Run":
     policy = trainable_policy(data.family, training)
     scored = episodes_to_score(data)
     preparing.enable_recomputation(policy, training)
+    origin = with_backbone(origin, data.family)
     matched = policies.match_for_training(origin, policy, data.family)
     batches = _open_batches(data, origin)
     policy.encoders = batches.encoders

@@ -9,11 +9,13 @@ from typing import Any
 from paddle_embodied.api.choices import given_model_settings
 from paddle_embodied.api.configs import family_class, name_of
 from paddle_embodied.api.origin import open_origin, require_complete
+from paddle_embodied.checkpoint.weights import weights_in
 from paddle_embodied.core.config import DataConfig, ModelConfig, RunConfig
 from paddle_embodied.core.config_files import merge
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.family import Family
 from paddle_embodied.core.files import as_json
+from paddle_embodied.core.hub import open_folder
 from paddle_embodied.core.layouts import Origin, Request
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.processors import EPISODES
@@ -45,6 +47,15 @@ def starting_origin(config: RunConfig) -> Origin:
         f"{name} is a {theirs} model, not {config.model.model_type}. Change --model-name or the path.",
     )
     return origin.replace(family=ours)
+
+
+def with_backbone(origin: Origin, model: Model) -> Origin:
+    """A run that has no weights to start from takes those that its model names for a part of itself."""
+    if origin.open_weights or not (source := model.backbone_source):
+        return origin
+    folder, file = open_folder(source, "pretrained backbone")
+    name = f"random weights and the backbone {folder.location(file)}"
+    return origin.replace(name=name, open_weights=lambda: weights_in(folder, file), is_backbone=True)
 
 
 def _passed_on(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 
 from paddle_embodied.core import paths
 from paddle_embodied.core.errors import UserError, unknown
+from paddle_embodied.nn.convolutions import Convolution
 from paddle_embodied.nn.layers import Embedding, Linear, narrow_parameters, stack_siblings
 from paddle_embodied.nn.time_cache import TimeCache
 from paddle_embodied.ops import arrays, checklist, devices, internals, precision
@@ -74,7 +75,8 @@ class Placement:
         parts = {
             f"{name}.weight": part for name, part in layer.named_sublayers() if isinstance(part, Linear | Embedding)
         }
-        narrow = narrow_parameters(layer) if self.device.is_accelerator else parts
+        kernels = {f"{name}.weight" for name, part in layer.named_sublayers() if isinstance(part, Convolution)}
+        narrow = narrow_parameters(layer) | kernels if self.device.is_accelerator else parts
         with (devices.find("cpu") if on_host else self.device).in_use():
             for name, parameter in layer.named_parameters():
                 values = np.asarray(read(name))

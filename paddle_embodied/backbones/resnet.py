@@ -29,8 +29,9 @@ def blocks_under(path: str) -> str:
     return f"{path}.layer?.*"
 
 
-def norms_under(path: str) -> tuple[str, ...]:
-    return f"{path}.stem.norm", f"{blocks_under(path)}.*.norm"
+def float32_under(path: str) -> tuple[str, ...]:
+    """Its norms, and its stem, among whose values the pooling would often choose another in bfloat16."""
+    return f"{path}.stem", f"{blocks_under(path)}.*.norm"
 
 
 def imagenet_map(policy: nn.Layer) -> WeightMap:
@@ -54,8 +55,8 @@ class NormedConvolution(nn.Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(self.norm, FrozenBatchNorm):
-            weight, bias = self.norm(self.conv.weight)
-            return convolve(x, weight, bias, self.conv.stride, residual)
+            scale, shift = self.norm()
+            return convolve(x, self.conv.weight.astype("float32") * scale, shift, self.conv.stride, residual)
         y = self.norm(self.conv(x))
         return y if residual is None else y + residual
 

@@ -36,7 +36,8 @@ class Matched:
         self.changes: dict[str, tuple[Change, Upstream]] = {}
         if native:
             own = {name: Upstream((name,), tuple(shape)) for name, shape in shapes.items()}
-            mapping = WeightMap(own, optional=mapping.optional, derived=mapping.derived)
+            # A part that may start fresh may also be left behind.
+            mapping = WeightMap(own, () if whole else mapping.optional, mapping.optional, derived=mapping.derived)
         derives = not whole and not any(_look_up(name, mapping, weights.shapes)[0] for name in mapping.derived)
         missing, misshapen, known = [], [], set()
         for name in shapes:

@@ -71,10 +71,10 @@ class FrozenBatchNorm(nn.Layer):
         self.bias, self.running_mean = (constant_parameter(self, [width], 0.0) for _ in range(2))
         freeze(self)
 
-    def forward(self, convolution_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and the bias of one convolution that does the work of both."""
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """What it multiplies each channel by, and what it then adds."""
         scale = self.weight * (self.running_var + EPSILON).rsqrt()
-        return convolution_weight.astype("float32") * scale, self.bias - self.running_mean * scale
+        return scale, self.bias - self.running_mean * scale
 
 
 class BatchNorm(nn.BatchNorm2D):

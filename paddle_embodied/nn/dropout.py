@@ -49,7 +49,7 @@ def attention_within_samples(q: Tensor, k: Tensor, v: Tensor, samples: int, rate
     tokens, heads, size = q.shape
     shape = [samples, tokens // samples, heads * size]
     if not rate:
-        return ops.attention(q, k, v, _sample_ranges(samples, shape[1], k.shape[0] // samples), shape=shape)
+        return ops.attention(q, k, v, sample_ranges(samples, shape[1], k.shape[0] // samples), shape=shape)
     q, k, v = (x.reshape([samples, -1, heads, size]) for x in (q, k, v))  # `ops.attention` holds no weights to drop
     if is_recording():  # flash attention takes its seed from the host, so a replay would drop the same weights
         return _dropped_attention(q, k, v, rate).reshape(shape)
@@ -57,5 +57,5 @@ def attention_within_samples(q: Tensor, k: Tensor, v: Tensor, samples: int, rate
 
 
 @functools.lru_cache(64)
-def _sample_ranges(samples: int, queries: int, keys: int) -> Ranges:
+def sample_ranges(samples: int, queries: int, keys: int) -> Ranges:
     return Ranges.blocks([queries] * samples, [keys] * samples)

@@ -73,6 +73,18 @@ class Summary:
         scales = {mode: Scale(own.centre[..., chosen], own.spread[..., chosen]) for mode, own in self.scales.items()}
         return type(self)(**{name: values[..., chosen] for name, values in self.by_name.items()}, scales=scales)
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Side by side. It keeps the scales that all of them have."""
+        scales = {
+            mode: Scale(
+                *(np.concatenate([vars(part.scales[mode])[key] for part in parts]) for key in ("centre", "spread"))
+            )
+            for mode in parts[0].scales
+            if all(mode in part.scales for part in parts)
+        }
+        return cls(**{name: np.concatenate([part.by_name[name] for part in parts]) for name in NAMES}, scales=scales)
+
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest values. Where those are not known, the quantiles or five deviations stand in."""

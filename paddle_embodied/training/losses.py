@@ -7,6 +7,7 @@ from typing import Any
 from paddle_embodied.ops.arrays import to_floats
 
 SAMPLES = "*"  # among the counts, the number of samples. It divides each term that has no count of its own
+LOGGED = "log/"  # a term whose name starts so is averaged and logged like any other, and is no part of the loss
 
 
 def added(
@@ -27,11 +28,14 @@ def term_weights(counts: Mapping[str, float], ranks: int) -> dict[str, float]:
 
 def weighted_loss(sums: Mapping[str, Any], weights: Mapping[str, Any]) -> Any:
     """Leaves out the terms with a weight of 0, so that they give no parameter a gradient."""
-    pairs = [(value, weights.get(term, weights[SAMPLES])) for term, value in sums.items()]
+    pairs = [
+        (value, weights.get(term, weights[SAMPLES])) for term, value in sums.items() if not term.startswith(LOGGED)
+    ]
     return sum(value * weight for value, weight in pairs if not isinstance(weight, float) or weight)
 
 
 def mean_losses(sums: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
     divisors = {term: counts.get(term, counts[SAMPLES]) for term in sums}
     terms = {term: total / divisors[term] for term, total in sums.items() if divisors[term]}
-    return {"loss": sum(terms.values())} | {f"{term}_loss": value for term, value in terms.items()}
+    figures = {term.removeprefix(LOGGED): terms.pop(term) for term in list(terms) if term.startswith(LOGGED)}
+    return figures | {"loss": sum(terms.values())} | {f"{term}_loss": value for term, value in terms.items()}

@@ -18,9 +18,13 @@ import time
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[1]
-IN_LEROBOT = ("pi05", "smolvla", "groot_n1_7", "lingbot_va", "fastwam", "xvla", "cosmos3")
-VARIANTS = {"pi05_three_cameras": {"family": "pi05", "settings": ["data.dummy.cameras=3"]}}
-FAMILIES = ("pi05", *VARIANTS, *IN_LEROBOT[1:], "dreamzero", "groot_n1_6")
+IN_LEROBOT = ("pi05", "smolvla", "groot_n1_7", "lingbot_va", "fastwam", "xvla", "cosmos3", "act", "diffusion")
+KEYPOINTS = ["data.cameras=[]", "data.dummy.state_dim=18", "model.environment_dims=16", "model.crop=null"]
+VARIANTS = {
+    "pi05_three_cameras": {"family": "pi05", "settings": ["data.dummy.cameras=3"]},
+    "diffusion_keypoints": {"family": "diffusion", "settings": [*KEYPOINTS, "training.per_device_batch_size=64"]},
+}
+FAMILIES = (*IN_LEROBOT, *VARIANTS, "dreamzero", "groot_n1_6")
 # What our commands set for themselves. Here the baseline gets it too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
 STEP_COLUMNS = ["Step", "Baseline: eager, compiled", "Ratio", "Share of matrix rate", "Ratio at the full rate"]
@@ -112,7 +116,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="Timed steps, after one to warm up.")
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="Of a training step.")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="Time by the CPU's clock, on one thread. For a busy machine."
+    )
     arguments = parser.parse_args()
+    if arguments.cpu_time:
+        os.environ["BENCHMARK_CPU_TIME"], arguments.threads = "1", [1]
     if strangers := set(arguments.families) - set(FAMILIES):
         parser.error(f"there is no family {', '.join(strangers)}")
     print(heading(STEP_COLUMNS))

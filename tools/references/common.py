@@ -43,10 +43,14 @@ def store(name: str, arrays: dict, **facts: object) -> None:
     print(f"{path}: {path.stat().st_size / 1e3:.0f} kB")
 
 
-def lerobot_features(cameras: list[str], size: tuple[int, int], state_dim: int, action_dim: int) -> dict:
+def lerobot_features(
+    cameras: list[str], size: tuple[int, int], state_dim: int, action_dim: int, environment_dim: int = 0
+) -> dict:
     from lerobot.configs.types import FeatureType, PolicyFeature
 
     inputs = {camera: PolicyFeature(FeatureType.VISUAL, (3, *size)) for camera in cameras}
     inputs["observation.state"] = PolicyFeature(FeatureType.STATE, (state_dim,))
+    if environment_dim:
+        inputs["observation.environment_state"] = PolicyFeature(FeatureType.ENV, (environment_dim,))
     outputs = {"action": PolicyFeature(FeatureType.ACTION, (action_dim,))}
     return {"input_features": inputs, "output_features": outputs, "device": "cpu"}

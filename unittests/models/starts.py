@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from unittests.models import groot_folders, wan_folder_cases
+from unittests.models import groot_folders, visuomotor_folders, wan_folder_cases
 from unittests.models.wan_runs import local_encoders
 from unittests.published_folders import PUBLISHED
 
@@ -33,6 +33,8 @@ FOLDERS = {
     "lingbot_va/lerobot": ("lingbot_va", [], None),
     "lingbot_va/authors": ("lingbot_va", local_encoders(), None),
     "dreamzero/droid": ("dreamzero", [f"model.tokenizer={PUBLISHED / 'dreamzero/umt5-xxl'}"], None),
+    "act/cameras": ("act", [], None),
+    "diffusion/shared": ("diffusion", [], None),
     "vlm/smolvlm": ("vlm", [], None),
     "vlm/qwen3_vl": ("vlm", [], None),
 }
@@ -50,6 +52,8 @@ def published(hub, tmp_path):
     def whole(name):
         if name.startswith("groot_n1_7/lerobot"):
             return groot_folders.lerobot_folder(name.partition("/")[2], tmp_path / "published")
+        if name.startswith(("act/", "diffusion/")):
+            return visuomotor_folders.whole_folder(name, tmp_path / "published")
         if FOLDERS[name][2] is None:
             return PUBLISHED / name
         folder = shutil.copytree(PUBLISHED / name, tmp_path / "published")

@@ -19,6 +19,8 @@ SEVEN_JOINTS = {
     "cosmos3": ["model.relative_action_dims=[0,1]", "model.flipped_dims=[6]", "model.view_description=Above."],
     "fastwam": ["model.relative_action_dims=[0,1]", "model.delta_action_dims=[2]"],
     "lingbot_va": ["model.action_channels=[6,5,4,3,2,1,0]", "model.relative_poses=[0]", "model.mirror_images=true"],
+    "act": ["model.relative_action_dims=[0,1]", "model.environment_dims=2", "model.pixel_mean=[0.5,0.5,0.5]"],
+    "diffusion": ["data.relative_actions=true", "model.environment_dims=2"],
     "dreamzero": ["model.relative_action_dims=[0,1]", "model.mosaic=libero"],
 }
 LONG_EPISODES = "data.dummy.episode_frames=[140,140]"

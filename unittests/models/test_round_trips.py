@@ -34,6 +34,8 @@ STARTS = {  # a family and a layout -> a folder that it can write, and the setti
     ("cosmos3", "lerobot"): ("cosmos3/lerobot", []),
     ("fastwam", "lerobot"): ("fastwam/lerobot_relative", []),
     ("lingbot_va", "lerobot"): ("lingbot_va/lerobot", []),
+    ("act", "lerobot"): ("act/cameras", []),
+    ("diffusion", "lerobot"): ("diffusion/shared", []),
     ("vlm", "transformers"): ("vlm/qwen3_vl", []),
 }
 # Besides those that are declared with `inherit=False`, which concern only training.

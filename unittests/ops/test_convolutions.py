@@ -23,7 +23,7 @@ def check(function, *shapes):
         ((1, 1, 1, 2), (3, 3), 3, 1),
         ((3, 9, 5), (3,), 4, 2),
         ((3, 2, 5), (5,), 4, 1),
-        ((4, 21, 18, 16), (3, 3), 32, 1),  # these three go by tiles, and the first in several batches
+        ((4, 23, 19, 16), (3, 3), 32, 1),  # these three go by tiles, and the first in several batches
         ((16, 3, 3, 48), (3, 3), 16, 1),
         ((23, 6, 32), (5,), 16, 1),
     ],

@@ -22,8 +22,8 @@ def test_steps_sets_the_number_of_denoising_steps(tiny_run):
 
 @pytest.mark.parametrize("name", [name for name, model in known_models().items() if EPISODES in model.sample_kinds])
 def test_every_policy_family_names_its_setting(name):
-    model = known_models()[name]
-    assert model.steps_setting in [field.name for field in dataclasses.fields(model.config_class)]
+    model, denoises = known_models()[name], name != "act"
+    assert (model.steps_setting in [field.name for field in dataclasses.fields(model.config_class)]) == denoises
 
 
 def test_steps_is_refused_where_it_cannot_count(tiny_run, monkeypatch):

@@ -32,7 +32,9 @@ def test_a_family_trains_alike_and_never_waits_inside_a_pass(name, tmp_path, mon
     wanted, add = trained(tmp_path / "cpu", name), Trainer._add_micro_batch
     with pretend_gpu() as calls:
         np.testing.assert_allclose(trained(tmp_path / "gpu", name), wanted, rtol=2e-4)
-    assert calls["flash_attn_unpadded"] + calls["flashmask_attention"] > 10 and calls["adamw"] > 2
+    has_no_flash = name.startswith(("diffusion", "act"))  # one has no attention, and the other drops its weights
+    assert calls["flash_attn_unpadded"] + calls["flashmask_attention"] > 10 or has_no_flash
+    assert calls["adamw"] > 2
 
     def twice(self, *arguments):
         add(self, *arguments)  # which sends the constants

@@ -44,6 +44,7 @@ class LeRobotLayout(WritableLayout):
     def read(self, folder: Folder, request: Request) -> Origin:
         saved = SavedPolicy(folder, request, self.before, self.after, self.anywhere, self.usual_modes)
         saved.model |= read_keys(saved.config, self.table)
+        saved.config.expect("n_obs_steps", 1)  # unless the table has taken it
         saved.place_cameras(self.camera_features(saved))
         self.complete(saved)
         return saved.finish()

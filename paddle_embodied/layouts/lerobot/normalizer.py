@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from paddle_embodied.layouts.lerobot.steps import NORMALIZE, UNNORMALIZE, Step, 
 from paddle_embodied.robots.scaling import READS, Normalizer, Scale, Scaling
 from paddle_embodied.robots.statistics import Summaries, Summary
 
-STATE, ACTION = "observation.state", "action"
+STATE, ENVIRONMENT, ACTION = "observation.state", "observation.environment_state", "action"
 EPSILON = 1e-8
 FEATURES = {"state": (STATE, "STATE"), "action": (ACTION, "ACTION")}  # our name -> LeRobot's key and feature type
 _SCALINGS: dict[str, Scaling] = {"MEAN_STD": "mean_std", "MIN_MAX": "min_max", "QUANTILES": "q99", "QUANTILE10": "q99"}
@@ -67,30 +67,35 @@ class StoredScaling:
         )
 
 
-def stored_scalings(step: StoredStep | None, modes: Mapping[str, str]) -> dict[str, StoredScaling]:
-    """Of "state" and "action", from a normaliser or unnormaliser. Without the step, the config's `modes` hold."""
+def stored_scalings(
+    step: StoredStep | None, modes: Mapping[str, str], more: Mapping[str, str]
+) -> dict[str, StoredScaling]:
+    """From a normaliser or unnormaliser. Without the step, the config's `modes` hold.
+
+    They are of "state" and "action", and of `more` features, given with their types.
+    """
     tensors, epsilon = {}, EPSILON
     if step is not None:
         tensors, epsilon = step.state(), float(step.config.take_as("eps", numbers.Real, EPSILON))
         modes = step.config.take_as("norm_map", dict, {})
-        _check_keys(step.config)
+        _check_keys(step.config, [STATE, *more])
     scalings = {}
-    for kind, (key, feature_type) in FEATURES.items():
+    for kind, (key, feature_type) in (FEATURES | {key: (key, kind) for key, kind in more.items()}).items():
         mode = str(modes.get(feature_type, "IDENTITY"))
         require(mode == "IDENTITY" or mode in _READS, f"LeRobot's normalisation mode {mode} is not supported.")
         own = {name.rpartition(".")[2]: value for name, value in tensors.items() if name.rpartition(".")[0] == key}
         scalings[kind] = StoredScaling(mode, own or None, epsilon)
-    has_image_statistics = any(name.startswith("observation.image") for name in tensors)
+    has_image_statistics = not more and any(name.startswith("observation.image") for name in tensors)
     if step is not None and modes.get("VISUAL", "IDENTITY") != "IDENTITY" and has_image_statistics:
         raise step.config.refusal("norm_map", modes, "images cannot be scaled by a dataset's statistics")
     return scalings
 
 
-def _check_keys(config: Fields) -> None:
+def _check_keys(config: Fields, needed: Sequence[str]) -> None:
     config.ignore("features")  # the same as the policy's
     keys = config.take("normalize_observation_keys", None)
-    if keys is not None and STATE not in keys:
-        raise config.refusal("normalize_observation_keys", keys, f"it must include {STATE}")
+    if keys is not None and any(key not in keys for key in needed):
+        raise config.refusal("normalize_observation_keys", keys, f"it must include {', '.join(needed)}")
 
 
 def our_scaling(scalings: Mapping[str, StoredScaling]) -> Scaling:
@@ -101,10 +106,11 @@ def our_scaling(scalings: Mapping[str, StoredScaling]) -> Scaling:
 
 
 def from_stats_file(path: str, scalings: Mapping[str, StoredScaling]) -> dict[str, StoredScaling]:
-    """With the statistics of a dataset's meta/stats.json."""
+    """With the statistics of a dataset's meta/stats.json. Not those of images, for which LeRobot takes ImageNet's."""
     stored = Fields(read_json(Path(path).expanduser()), path)
+    keys = {"state": STATE, "action": ACTION, ENVIRONMENT: ENVIRONMENT}
     return {
-        kind: dataclasses.replace(own, statistics=stored.take_as(FEATURES[kind][0], dict))
+        kind: dataclasses.replace(own, statistics=stored.take_as(keys[kind], dict)) if kind in keys else own
         for kind, own in scalings.items()
     }
 
@@ -117,8 +123,11 @@ def to_summaries(scalings: Mapping[str, StoredScaling], scaling: Scaling, robot:
     }
 
 
-def normalization_mapping(scaling: Scaling) -> dict[str, str]:
-    return {"VISUAL": "IDENTITY", "STATE": _MODES[scaling], "ACTION": _MODES[scaling]}
+def normalization_mapping(
+    scaling: Scaling, features: Collection[str] = (), scales_pixels: bool = False
+) -> dict[str, str]:
+    types = ["STATE", "ACTION", *["ENV"] * (ENVIRONMENT in features)]
+    return {"VISUAL": "MEAN_STD" if scales_pixels else "IDENTITY"} | dict.fromkeys(types, _MODES[scaling])
 
 
 def _rounded_range(centre: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -146,13 +155,23 @@ def exported_statistics(summary: Summary, scaling: Scaling, kind: str) -> dict[s
     return {name: values.astype(np.float32) for name, values in lists.items()}
 
 
-def normalizer_steps(features: Mapping[str, Any], summaries: Summaries, scaling: Scaling) -> dict[str, Step]:
-    """`features` are the policy's input and output features together."""
-    state = {
-        f"{key}.{name}": values
+def normalizer_steps(
+    features: Mapping[str, Any], summaries: Summaries, scaling: Scaling, pixels: Mapping[str, Scale]
+) -> dict[str, Step]:
+    """`features` are the policy's input and output features together. `pixels` has the cameras that are scaled."""
+    lists = {
+        key: exported_statistics(summaries[kind], scaling, kind)
         for kind, (key, _) in FEATURES.items()
         if key in features
-        for name, values in exported_statistics(summaries[kind], scaling, kind).items()
     }
-    config = {"eps": EPSILON, "features": dict(features), "norm_map": normalization_mapping(scaling)}
+    if ENVIRONMENT in features:  # it is the last columns of our state
+        (width,), whole = features[STATE]["shape"], lists[STATE]
+        lists[STATE] = {name: values[:width] for name, values in whole.items()}
+        lists[ENVIRONMENT] = {name: values[width:] for name, values in whole.items()}
+    for key, scale in pixels.items():
+        figures = np.array([scale.centre, scale.spread - EPSILON], np.float32)
+        lists[key] = dict(zip(("mean", "std"), figures[..., None, None], strict=True))
+    state = {f"{key}.{name}": values for key, own in lists.items() for name, values in own.items()}
+    modes = normalization_mapping(scaling, features, bool(pixels))
+    config = {"eps": EPSILON, "features": dict(features), "norm_map": modes}
     return {NORMALIZE: Step(config, state), UNNORMALIZE: Step(config | {"features": {ACTION: features[ACTION]}}, state)}

@@ -18,7 +18,9 @@ from paddle_embodied.layouts import paths, peft
 from paddle_embodied.layouts.keys import Conversion, Fields, Fixed, Key, read_keys, says
 from paddle_embodied.layouts.lerobot.normalizer import (
     ACTION,
+    ENVIRONMENT,
     STATE,
+    StoredScaling,
     from_stats_file,
     our_scaling,
     stored_scalings,
@@ -43,7 +45,6 @@ from paddle_embodied.robots.statistics import Summaries
 _EMPTY_CAMERA = "observation.images.empty_camera"
 _WEIGHTS = "model*.safetensors"
 _COMMON = (
-    Fixed("n_obs_steps", 1),
     "type device dtype use_amp use_peft push_to_hub repo_id private tags license pretrained_path pretrained_revision",
     "trust_remote_code optimizer_* scheduler_* compile_* gradient_checkpointing",
 )
@@ -83,6 +84,7 @@ class SavedPolicy:
         renames = self.steps[RENAME].config.take_as("rename_map", dict, {}) if RENAME in self.steps else {}
         self._client_names: dict[str, str] = {feature: sent for sent, feature in renames.items()}
         inputs, outputs, given = self._shapes("input_features"), self._shapes("output_features"), request.robot
+        self.environment_dims = _width(inputs, ENVIRONMENT)
         self.visual_features = {name: shape for name, (kind, shape) in inputs.items() if kind == "VISUAL"}
         self.cameras = {}  # by feature
         for name, shape in self.visual_features.items():
@@ -169,15 +171,19 @@ class SavedPolicy:
         self.model |= read_keys(step, (limit, Fixed("task_key", "task"), "padding padding_side truncation"))
         self.read_tokenizer(step, usual_tokenizer, published or [usual_tokenizer])
 
-    def read_scaling(self, only_actions_as: Scaling | None = None) -> None:
-        """From the normaliser and the unnormaliser. There are no summaries if the folder lacks the statistics."""
-        scalings = {
-            "state": stored_scalings(self.steps.get(NORMALIZE), self.modes)["state"],
-            "action": stored_scalings(self.steps.get(UNNORMALIZE), self.modes)["action"],
-        }
-        given = self.request.robot
+    def read_scaling(
+        self, only_actions_as: Scaling | None = None, more: Mapping[str, str] | None = None
+    ) -> dict[str, StoredScaling]:
+        """From the normaliser and the unnormaliser. There are no summaries if the folder lacks the statistics.
+
+        It returns how `more` input features are scaled, which are given with their types.
+        """
+        more, given = more or {}, self.request.robot
+        scalings = stored_scalings(self.steps.get(NORMALIZE), self.modes, more)
+        scalings["action"] = stored_scalings(self.steps.get(UNNORMALIZE), self.modes, more)["action"]
         if given.statistics:
             scalings = from_stats_file(given.statistics, scalings)
+        others = {feature: scalings.pop(feature) for feature in more}
         if only_actions_as:
             del scalings["state"]
         # A fine-tune may keep its base's padded widths in the config. Its statistics have the robot's own.
@@ -190,6 +196,7 @@ class SavedPolicy:
         self.model |= {} if only_actions_as else {"scaling": scaling}
         if not any(own.lacks_statistics for own in scalings.values()):
             self.summaries = to_summaries(scalings, scaling, self.robot, given.statistics or str(self.folder))
+        return others
 
     def read_relative_actions(self) -> None:
         steps = self.steps if self.has_steps else None
@@ -232,6 +239,8 @@ class SavedPolicy:
             self.conventions["replan_steps"] = min(steps, horizon) if isinstance(steps, int) else steps
         self.change_robot(conventions=build(Conventions, self.conventions, "robot.conventions", self.robot.conventions))
         missing = missing_settings(self.robot) | self.missing
+        if self.model.get("environment_dims"):  # it may do without a camera
+            missing.pop("robot.cameras", None)
         if not self.summaries:
             missing.setdefault("robot.statistics", "the meta/stats.json of the robot's LeRobot dataset")
         slot = self.model.pop("slot", None)

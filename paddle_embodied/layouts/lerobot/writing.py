@@ -9,7 +9,13 @@ from paddle_embodied.core.files import write_json
 from paddle_embodied.core.layouts import Export, cannot_express, refuse_faults
 from paddle_embodied.core.text import FileTokenizer, Tokenizer
 from paddle_embodied.layouts.keys import Table, write_keys
-from paddle_embodied.layouts.lerobot.normalizer import ACTION, STATE, normalization_mapping, normalizer_steps
+from paddle_embodied.layouts.lerobot.normalizer import (
+    ACTION,
+    ENVIRONMENT,
+    STATE,
+    normalization_mapping,
+    normalizer_steps,
+)
 from paddle_embodied.layouts.lerobot.reading import CHUNKING
 from paddle_embodied.layouts.lerobot.relative_actions import written_settings, written_steps
 from paddle_embodied.layouts.lerobot.steps import (
@@ -23,7 +29,7 @@ from paddle_embodied.layouts.lerobot.steps import (
     Step,
     write_pipeline,
 )
-from paddle_embodied.robots.scaling import Scaling
+from paddle_embodied.robots.scaling import Scale, Scaling
 
 
 def camera_feature(camera: str) -> str:
@@ -41,6 +47,7 @@ class NewPolicy:
         self.summaries = export.statistics[robot.embodiment]
         self.cameras = {camera_feature(camera): size for camera, size in robot.active_cameras.items()}  # by feature
         self.has_state = robot.state_dim > 0
+        self.environment_dims = 0  # the last columns of the state, which are a feature of their own there
         horizon = self.family.horizon(robot)
         settings = dataclasses.asdict(self.config) | {
             **{key: self.family.width(kind) for kind, key in self.family.width_settings.items()},
@@ -66,14 +73,18 @@ class NewPolicy:
 
     def _inputs(self) -> dict[str, Any]:
         views = {feature: {"type": "VISUAL", "shape": [3, *size]} for feature, size in self.cameras.items()}
-        return views | ({STATE: {"type": "STATE", "shape": [self.robot.state_dim]}} if self.has_state else {})
+        own = self.robot.state_dim - self.environment_dims
+        vectors = (STATE, "STATE", own), (ENVIRONMENT, "ENV", self.environment_dims)
+        return views | {feature: {"type": kind, "shape": [width]} for feature, kind, width in vectors if width}
 
     def _outputs(self) -> dict[str, Any]:
         return {ACTION: {"type": "ACTION", "shape": [self.robot.action_dim]}}
 
-    def write_scaling(self, scaling: Scaling) -> None:
-        self.steps |= normalizer_steps(self._inputs() | self._outputs(), self.summaries, scaling)
-        self.keys["normalization_mapping"] = normalization_mapping(scaling)
+    def write_scaling(self, scaling: Scaling, pixels: Mapping[str, Scale] | None = None) -> None:
+        """`pixels` gives, by feature, the scale of each camera's colours in 0 to 1."""
+        features = self._inputs() | self._outputs()
+        self.steps |= normalizer_steps(features, self.summaries, scaling, pixels or {})
+        self.keys["normalization_mapping"] = normalization_mapping(scaling, features, bool(pixels))
 
     def write_relative_actions(self, has_keys: bool = True) -> None:
         """For a policy whose config has no such keys, the steps are written only if they do something."""

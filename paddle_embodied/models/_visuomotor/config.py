@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from paddle_embodied.backbones.resnet_size import IMAGENET_MEAN, IMAGENET_STD, ResNetSize
 from paddle_embodied.core.config import ModelConfig
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Transform
 from paddle_embodied.core.settings import setting
+from paddle_embodied.robots.scaling import Scale
 from paddle_embodied.transforms.pushing import STATE_WIDTH, Pushing
 from paddle_embodied.transforms.relative import RelativeJoints
 
@@ -26,6 +29,12 @@ class VisuomotorRobot(RelativeJoints):
 
     def width(self, robot: Robot, kind: str) -> int:
         return STATE_WIDTH if self.pushing and kind == "state" else robot.width(kind)
+
+    def pixel_scales(self, robot: Robot) -> dict[str, Scale]:
+        """Of each camera's three colours, in 0 to 1."""
+        shape = len(robot.cameras), 3
+        means, stds = (np.resize(np.array(part, np.float32), shape) for part in (self.pixel_mean, self.pixel_std))
+        return dict(zip(robot.cameras, map(Scale, means, stds), strict=True))
 
     def transforms(self, robot: Robot) -> list[Transform]:
         require(

@@ -11,6 +11,7 @@ from paddle_embodied.core.family import Family
 from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._visuomotor.config import Size, VisuomotorConfig, VisuomotorRobot
+from paddle_embodied.robots.scaling import Scale
 
 Config = TypeVar("Config", bound=VisuomotorConfig)
 
@@ -63,28 +64,24 @@ class VisuomotorFamily(Family[Config]):
     def resize(self, robot: Robot, camera: str) -> tuple[int, int, str]:
         return *(self.config.image_size or robot.cameras[camera]), "bilinear_antialias"
 
+    def cameras(self, robot: Robot) -> Sequence[str]:
+        """Those that the network looks at."""
+        return list(robot.cameras)
+
     def view_sizes(self, robot: Robot) -> list[Size]:
         """Of each camera's frames, as the ResNet gets them."""
-        return [self.resize(robot, camera)[:2] for camera in robot.cameras]
+        return [self.resize(robot, camera)[:2] for camera in self.cameras(robot)]
 
     def views(self, samples: Sequence[Sample], frames: int = 1) -> tuple[np.ndarray, ...]:
         """For each camera, scaled pixels [samples * frames, height, width, 3]. An absent camera's are zeros."""
-        views = [
-            np.zeros((len(samples), frames, rows, 3 * columns), np.float32)
-            for rows, columns in self.view_sizes(self.robot)
-        ]
-        for row, sample in enumerate(samples):
-            own, cameras = self.configs[sample.embodiment], self.robots[sample.embodiment].cameras
-            means, stds = (
-                255 * np.resize(np.array(part, np.float32), (len(cameras), 3))
-                for part in (own.pixel_mean, own.pixel_std)
-            )
-            for camera, view, mean, std in zip(cameras, views, means, stds, strict=True):
-                if camera in sample.images:  # by whole lines, since NumPy is slow along an axis of three
-                    pixels, columns = view[row], view.shape[3] // 3
-                    np.subtract(sample.images[camera].reshape(pixels.shape), np.tile(mean, columns), out=pixels)
-                    pixels *= np.tile(1 / std, columns)
-        return tuple(view.reshape(-1, view.shape[2], view.shape[3] // 3, 3) for view in views)
+        views = [np.zeros((len(samples), frames, *size, 3), np.float32) for size in self.view_sizes(self.robot)]
+        for row, sample in enumerate(samples if views else ()):
+            robot = self.robots[sample.embodiment]
+            scales = self.configs[sample.embodiment].pixel_scales(robot)
+            for camera, view in zip(self.cameras(robot), views, strict=True):
+                if camera in sample.images:
+                    _scale_into(view[row], sample.images[camera], scales[camera])
+        return tuple(view.reshape(-1, *view.shape[2:]) for view in views)
 
     def states(self, samples: Sequence[Sample]) -> tuple[np.ndarray | None, np.ndarray | None]:
         """The robot's own columns and the environment's, each [samples, steps, width], or None if there are none."""
@@ -94,3 +91,11 @@ class VisuomotorFamily(Family[Config]):
         parts = np.split(joined, [self.robot.state_dim - self.environment_dims], axis=2)
         own, environment = (np.ascontiguousarray(part) if part.size else None for part in parts)
         return own, environment
+
+
+def _scale_into(target: np.ndarray, frames: np.ndarray, scale: Scale) -> None:
+    """By whole lines of pixels, since NumPy is slow along an axis of three."""
+    columns = frames.shape[2]
+    lines = target.reshape(-1, 3 * columns)
+    np.subtract(frames.reshape(lines.shape), np.tile(255 * scale.centre, columns), out=lines)
+    lines *= np.tile(1 / (255 * scale.spread), columns)

@@ -9,6 +9,7 @@ from paddle_embodied.models._visuomotor.config import Size, VisuomotorConfig
 from paddle_embodied.models.diffusion.schedule import NoiseSchedule
 from paddle_embodied.robots.scaling import Scaling
 
+LAST_GROUPS = 8  # of the U-Net's last norm, which in the original does not follow the setting
 _OF_THE_UNET = ("widths", "kernel", "groups", "film_scale")
 
 
@@ -43,8 +44,10 @@ class DiffusionConfig(VisuomotorConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            self.widths and all(width > 0 and width % self.groups == 0 for width in self.widths),
-            f"Each of model.widths must be a multiple of model.groups, which is {self.groups}.",
+            self.widths
+            and self.widths[0] % LAST_GROUPS == 0
+            and all(width > 0 and width % self.groups == 0 for width in self.widths),
+            f"Each of model.widths must divide by model.groups ({self.groups}), and the first by {LAST_GROUPS}.",
         )
         idle = [key for key in _OF_THE_UNET if self.mlp and getattr(self, key) != getattr(DiffusionConfig, key)]
         require(not idle, f"model.mlp replaces the U-Net, so leave out its {brief(idle)}.")

@@ -13,6 +13,7 @@ from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._visuomotor.config import Size
 from paddle_embodied.models._visuomotor.family import VisuomotorFamily
 from paddle_embodied.models.diffusion.config import DiffusionConfig
+from paddle_embodied.models.diffusion.layouts import DiffusionLayout
 from paddle_embodied.models.diffusion.processing import Cut, Observations, Targets
 from paddle_embodied.models.diffusion.schedule import level_features
 from paddle_embodied.robots.conventions import Conventions
@@ -23,6 +24,7 @@ from paddle_embodied.transforms.vectors import Normalize
 @register_model("diffusion")
 class Diffusion(VisuomotorFamily[DiffusionConfig]):
     config_class = DiffusionConfig
+    layouts = (DiffusionLayout(),)
 
     def check(self) -> None:
         super().check()

@@ -1,5 +1,7 @@
 """The network of Diffusion Policy. `observe` runs once for a chunk, and `denoise` once for each step."""
 
+import re
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
@@ -9,10 +11,10 @@ from paddle_embodied.backbones import resnet
 from paddle_embodied.core.family import ParallelPlan, TrainingBatch
 from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Robot
-from paddle_embodied.core.weights import WeightMap
+from paddle_embodied.core.weights import Derived, WeightMap
 from paddle_embodied.models.diffusion.config import DiffusionConfig
 from paddle_embodied.models.diffusion.mlp import ChunkMlp
-from paddle_embodied.models.diffusion.processing import Observations
+from paddle_embodied.models.diffusion.processing import Observations, keypoint_grid
 from paddle_embodied.models.diffusion.schedule import level_features, sample
 from paddle_embodied.models.diffusion.unet import UNet
 from paddle_embodied.nn.layers import MLP, Linear, squared_error
@@ -38,19 +40,15 @@ _LEROBOT = (
     (r"\.norm\.", ".block.1."),
     (r"\.film\.", ".cond_encoder.1."),
 )
-# What depends on a robot's widths and cameras, and so starts afresh for another robot.
-_ROBOTS_OWN: tuple[str, ...] = (
+_LATER_CAMERAS = r"[1-9]\d*\."
+# What depends on a robot's widths and cameras, and so may start afresh for another robot.
+_ROBOTS_OWN = (
     r".*\.film\.weight",
     r"unet\.down\.0\.blocks\.0\.(conv1\.conv|residual_conv)\..*",
-    r"unet\.head\..*",
+    r"mlp\.stem\.weight",
+    r"(unet|mlp)\.head\..*",
+    rf"cameras\.{_LATER_CAMERAS}.*",
 )
-_ROBOTS_OWN += (r"mlp\.stem\.weight", r"mlp\.head\..*")
-
-
-def keypoint_grid(rows: int, columns: int) -> np.ndarray:
-    """Each cell's place from -1 to 1, across and then down."""
-    places = np.meshgrid(np.linspace(-1, 1, columns), np.linspace(-1, 1, rows))
-    return np.stack(places, axis=-1, dtype=np.float32).reshape(-1, 2)
 
 
 class KeypointEncoder(nn.Layer):
@@ -78,7 +76,7 @@ def _plan(config: DiffusionConfig, has_cameras: bool) -> ParallelPlan:
     return ParallelPlan(
         units=blocks,
         recompute=blocks,
-        float32=resnet.norms_under("cameras.*.resnet") * has_cameras,
+        float32=("cameras",) * has_cameras,  # in bfloat16 their gradients are off by up to a fifth
         lora_targets=("fc1", "fc2") if config.mlp else ("film", "fc1", "fc2"),
         lora_trained=("mlp.head" if config.mlp else "unet.head",),
     )
@@ -140,4 +138,7 @@ class DiffusionPolicy(nn.Layer):
         tensors = upstream_names(self, [*_LEROBOT, encoders, ("^", "diffusion.")])
         means = [item.names[0] for item in tensors.values() if item.names[0].endswith(".running_mean")]
         counters: dict = {name.replace("running_mean", "num_batches_tracked"): () for name in means}
-        return WeightMap(tensors, ignored=(r".*\.pool\.pos_grid",), optional=_ROBOTS_OWN, unused=counters)
+        firsts = {name: re.sub(rf"^cameras\.{_LATER_CAMERAS}", "cameras.0.", name) for name in tensors}
+        copies = {name: Derived(first, lambda values, _: values) for name, first in firsts.items() if first != name}
+        ignored = (r".*\.pool\.pos_grid", rf"diffusion\.rgb_encoder\.{_LATER_CAMERAS}.*")
+        return WeightMap(tensors, ignored, _ROBOTS_OWN, unused=counters, derived=copies)

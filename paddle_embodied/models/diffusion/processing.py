@@ -42,3 +42,9 @@ class Cut(Transform):
             return frames[:, top : top + self.size[0], left : left + self.size[1]]
 
         return sample.replace(images={camera: cut(frames) for camera, frames in sample.images.items()})
+
+
+def keypoint_grid(rows: int, columns: int) -> np.ndarray:
+    """Each cell's place from -1 to 1, across and then down."""
+    places = np.meshgrid(np.linspace(-1, 1, columns), np.linspace(-1, 1, rows))
+    return np.stack(places, axis=-1, dtype=np.float32).reshape(-1, 2)

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied import ops
-from paddle_embodied.models.diffusion.config import DiffusionConfig
+from paddle_embodied.models.diffusion.config import LAST_GROUPS, DiffusionConfig
 from paddle_embodied.nn.convolutions import Convolution, GroupNorm, Upsampling
 from paddle_embodied.nn.layers import Linear
 from paddle_embodied.ops.channel_norms import film
@@ -17,9 +17,9 @@ def _pointwise(inputs: int, outputs: int) -> Linear:
 
 
 class Unit(nn.Layer):
-    def __init__(self, inputs: int, outputs: int, config: DiffusionConfig) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel: int, groups: int) -> None:
         super().__init__()
-        self.conv, self.norm = Convolution(inputs, outputs, [config.kernel]), GroupNorm(outputs, config.groups)
+        self.conv, self.norm = Convolution(inputs, outputs, [kernel]), GroupNorm(outputs, groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.activation(self.norm(self.conv(x)), "mish")
@@ -28,7 +28,7 @@ class Unit(nn.Layer):
 class Block(nn.Layer):
     def __init__(self, inputs: int, outputs: int, condition: int, config: DiffusionConfig) -> None:
         super().__init__()
-        self.conv1, self.conv2 = Unit(inputs, outputs, config), Unit(outputs, outputs, config)
+        self.conv1, self.conv2 = (Unit(width, outputs, config.kernel, config.groups) for width in (inputs, outputs))
         self.film = Linear(condition, outputs * (1 + config.film_scale))
         self.residual_conv = _pointwise(inputs, outputs) if inputs != outputs else None
 
@@ -67,7 +67,8 @@ class UNet(nn.Layer):
         self.up = nn.LayerList(
             Level(2 * wide, narrow, condition, config, Upsampling(narrow)) for narrow, wide in reversed(pairs[1:])
         )
-        self.last, self.head = Unit(widths[0], widths[0], config), _pointwise(widths[0], action_dim)
+        self.last = Unit(widths[0], widths[0], config.kernel, LAST_GROUPS)
+        self.head = _pointwise(widths[0], action_dim)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         skips = []

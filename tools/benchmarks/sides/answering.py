@@ -11,9 +11,10 @@ RATE_SIDE = 1536  # of the square matrices whose product gives the matrix rate
 
 
 def seconds_of(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    clock = time.process_time if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter
+    started = clock()
     action()
-    return time.perf_counter() - started
+    return clock() - started
 
 
 def answer(make_side: Callable[[dict], object]) -> None:

@@ -50,6 +50,11 @@ def useful_flops(kernel: str, arguments: tuple) -> int:
         tables = [item for item in arguments if isinstance(item, np.ndarray)]
         products = 2 if kernel == "attention_forward" else 4
         return 2 * products * visible_pairs(*tables[:2]) * math.prod(arguments[0].shape[1:])
+    if kernel.startswith("dropped_attention_"):
+        return (4 if kernel.endswith("forward") else 8) * math.prod(arguments[-5:])
+    if kernel.startswith("grid_convolution_"):  # as if computed directly
+        results = 1 if kernel.endswith("forward") else sum(item is not None for item in arguments[3:5])
+        return 2 * results * math.prod(arguments[-1][[0, 1, 2, 5, 6, 7, 8]].tolist())
     if kernel.startswith("convolution_"):  # as if computed directly, less the zeros before the first frame
         _, weight, _, result, geometry = arguments[:5]
         (frames, *rest), zeros = result.shape[1:], int(geometry[-3])
@@ -84,6 +89,7 @@ class Ours:
         self.run = assemble(config, Path(tempfile.gettempdir()))
         source, count = self.run.data.train, self.run.trainer.batch_size
         starts = [index for index in range(len(source)) if source.place(index).step == 0][:count]
+        starts = starts if self.run.data.family.reads_text else list(range(count))  # more than there are episodes
         self.maker = self.run.batches.maker(source, False)
         self.drawn = self.maker.transform([(index, Draw(0, 0, place, count)) for place, index in enumerate(starts)])
         self.robot = next(iter(self.run.data.family.robots.values()))
@@ -103,8 +109,9 @@ class Ours:
         """An episode's first call."""
         self.run.batches.encoders.forget()
         self.run.policy.eval()
-        seen, state = self.seen, self.seen.state[:1]
-        images = {camera: frames[:1] for camera, frames in seen.images.items()}
+        seen, window = self.seen, self.run.data.family.served_window(self.robot)
+        state = seen.state[: len(window.states)]
+        images = {camera: frames[: len(window.frames)] for camera, frames in seen.images.items()}
         raw = type(seen)(images, state, None, seen.instruction, seen.embodiment, extras={"first_state": state})
         batch = self.maker.collate([(self.run.batches.pipeline.apply(raw, None)[0], Draw(0, 0))])
         with paddle.no_grad(), self.time_cache.in_use():
@@ -117,6 +124,8 @@ class Ours:
         return count_flops(self.inference)
 
     def text_lengths(self) -> list[int]:
+        if not self.run.data.family.reads_text:
+            return [0] * len(self.drawn)
         if self.family == "cosmos3":  # whose captions are made when a batch is
             return [len(self.maker.collate([one]).observations.captions.tokens) for one in self.drawn]
         texts = [sample.extras.get("tokens", sample.extras.get("text")) for sample, _ in self.drawn]
@@ -130,9 +139,10 @@ class Ours:
             "model": self.run.config.to_dict()["model"],
             "text_lengths": self.text_lengths(),
             "cameras": len(self.robot.cameras),
+            "image_size": next(iter(self.robot.cameras.values()), None),
             "state_dim": self.robot.state_dim,
             "action_dim": self.robot.action_dim,
-            "trained": sum(member.end - member.start for member in self.run.trainer.engine.members),
+            "trained": sum(member.end - member.start for member in self.run.trainer.optimizer.engine.members),
             "has_encoders": bool(self.run.batches.encoders),
             "dtype": self.run.config.training.dtype,
         }

@@ -297,6 +297,37 @@ def cosmos3(job: dict, model: dict, samples: int) -> Case:
     return Case(policy, lambda: policy(batch)[0], lambda: policy.predict_action_chunk(present), compile_layers)
 
 
+def visuomotor_inputs(job: dict, model: dict, leading: tuple[int, ...]) -> tuple[dict, dict]:
+    """The features and a batch. `leading` are the samples and, for a policy that takes them, the observation steps."""
+    views, hidden = cameras(job["cameras"]), model["environment_dims"]
+    features = lerobot_features(views, job["image_size"] or (), job["state_dim"] - hidden, job["action_dim"], hidden)
+    batch = {name: torch.randn(*leading, *item.shape) for name, item in features["input_features"].items()}
+    chunks = (leading[0], model["action_horizon"])
+    batch |= {"action": torch.randn(*chunks, job["action_dim"]), "action_is_pad": torch.zeros(chunks, dtype=torch.bool)}
+    return features | {"pretrained_backbone_weights": None}, batch
+
+
+def act(job: dict, model: dict, samples: int) -> Case:
+    from lerobot.policies.act.modeling_act import ACTConfig, ACTPolicy
+
+    features, batch = visuomotor_inputs(job, model, (samples,))
+    policy = ACTPolicy(ACTConfig(**features))
+    return Case(policy, lambda: policy(batch)[0], lambda: policy.predict_action_chunk(first(batch)))
+
+
+def diffusion(job: dict, model: dict, samples: int) -> Case:
+    from lerobot.policies.diffusion.modeling_diffusion import DiffusionConfig, DiffusionPolicy
+
+    features, batch = visuomotor_inputs(job, model, (samples, model["observation_steps"]))
+    sizes = {"horizon": model["action_horizon"], "down_dims": model["widths"], "crop_shape": model["crop"]}
+    policy = DiffusionPolicy(DiffusionConfig(**features, **sizes, n_action_steps=model["action_horizon"] // 2))
+
+    def compile_unet() -> None:
+        policy.diffusion.unet.compile()
+
+    return Case(policy, lambda: policy(batch)[0], lambda: policy.predict_action_chunk(first(batch)), compile_unet)
+
+
 def compile_blocks(module: torch.nn.Module) -> None:
     """For a policy with no option of its own: each block of each stack, as PyTorch advises for transformers."""
     for child in module.children():
@@ -310,7 +341,8 @@ def compile_blocks(module: torch.nn.Module) -> None:
 class Theirs:
     def __init__(self, job: dict) -> None:
         torch.manual_seed(0)
-        builders = {build.__name__: build for build in (pi05, smolvla, groot_n1_7, xvla, fastwam, lingbot_va, cosmos3)}
+        families = (pi05, smolvla, groot_n1_7, xvla, fastwam, lingbot_va, cosmos3, act, diffusion)
+        builders = {build.__name__: build for build in families}
         self.case = builders[job["family"]](job, job["model"], len(job["text_lengths"]))
         self.in_bfloat16 = job["dtype"] == "bfloat16"
         if job["compiled"]:

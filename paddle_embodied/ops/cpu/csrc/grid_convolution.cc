@@ -8,7 +8,9 @@ namespace {
 template <class Work>
 bool by_tiles(const Windows& g, Work work) {
   const auto attempt = [&](const auto& tiles) { return tiles.suits() && (work(tiles), true); };
-  return attempt(Tiles<Axis<4, 3>, Axis<4, 3>>(g)) || attempt(Tiles<Axis<1, 1>, Axis<4, 5>>(g));
+  const Tiles<Axis<3, 3>, Axis<3, 3>> small(g);
+  const Tiles<Axis<4, 3>, Axis<4, 3>> large(g);
+  return (small.products() < large.products() ? attempt(small) : attempt(large)) || attempt(Tiles<Axis<1, 1>, Axis<4, 5>>(g));
 }
 
 // Any other convolution is a product of its windows' values, which are laid out for a batch of windows at a time.
@@ -114,11 +116,13 @@ void max_pool_backward(const float* taps, const float* d_y, float* d_x, const Wi
     std::fill_n(d_x + image * cells * g.inputs, cells * g.inputs, 0.f);
     for (Size window = image * each; window < (image + 1) * each; ++window)
       g.for_runs(window, [&](Size first_tap, Size cell, Size count) {
-        const float *winners = taps + window * g.inputs, *slopes = d_y + window * g.inputs;
-        for (Size i = 0; i < count; ++i) {
-          float *const target = d_x + (cell + i) * g.inputs, tap = first_tap + i;
-#pragma omp simd
-          for (Size c = 0; c < g.inputs; ++c) target[c] += slopes[c] * (winners[c] == tap);
+        for (Size c = 0, place = window * g.inputs; c < g.inputs; c += kLanes, place += kLanes) {
+          const Size lanes = g.inputs - c;
+          const Vec winner = load(taps + place, lanes), slope = load(d_y + place, lanes);
+          for (Size i = 0; i < count; ++i) {
+            float* const target = d_x + (cell + i) * g.inputs + c;
+            store(target, load(target, lanes) + (winner == splat(first_tap + i) ? slope : Vec{}), lanes);
+          }
         }
       });
   }

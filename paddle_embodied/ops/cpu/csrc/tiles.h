@@ -91,6 +91,8 @@ class Tiles {
       : g(w), down((g.size[0] + Down::span - 1) / Down::span), across((g.size[1] + Across::span - 1) / Across::span),
         count(g.images * down * across), batch(batch_size()) {}
 
+  Size products() const { return count * kCount; }
+
   // Transforming the weights must pay for itself.
   bool suits() const {
     return g.kernel[0] == Down::taps && g.kernel[1] == Across::taps && g.stride[0] * g.stride[1] == 1 &&
