@@ -108,7 +108,20 @@ def settle_config(config: RunConfig, origin: Origin) -> RunConfig:
         )
     elif changed:
         logger.warning(f"Your settings replace those of {origin.name}: {brief(changed)}.")
+    if not origin.resumed:
+        _name_inherited(config.model, model, origin)
     return dataclasses.replace(config, model=settled)
+
+
+def _name_inherited(configured: ModelConfig, used: ModelConfig, origin: Origin) -> None:
+    """Sections, which mostly hold sizes, are left out. So is the tokenizer, which is only a place."""
+    inherited = [
+        f"model.{key}={value} (not {vars(configured)[key]})"
+        for key, value in vars(used).items()
+        if value != vars(configured)[key] and key != "tokenizer" and not dataclasses.is_dataclass(value)
+    ]
+    if inherited:
+        logger.info(f"From {origin.name}, the run inherits {brief(inherited, 16)}.")
 
 
 def _with_settings_from_data(model: ModelConfig, data: DataConfig) -> ModelConfig:

@@ -141,6 +141,7 @@ def test_a_fine_tune_is_told_what_it_inherits_from_a_converted_base(given, horiz
     with caplog.at_level("INFO", "paddle_embodied"):
         assert settle_config(config, starting_origin(config)).model.action_horizon == horizon
     assert ("The horizon here is 10, and model.action_horizon=50 would" in caplog.text) == (not given)
+    assert ("model.action_horizon=10 (not 50)" in caplog.text) == (not given)
     assert (
         "its own settings: model.relative_action_dims=[] model.adapt_to_pi=false model.state_in_prompt=true"
         in caplog.text
