@@ -32,7 +32,10 @@ class VisuomotorLayout(LeRobotLayout):
 
     def complete(self, saved: SavedPolicy) -> None:
         hidden, cameras = saved.environment_dims, list(saved.cameras)
-        require(cameras or hidden, f"{saved.config.where} lists no image and no {ENVIRONMENT} in `input_features`.")
+        require(
+            cameras or hidden,
+            f"{saved.config.where} gives {self.policy_type} no image and no {ENVIRONMENT} in `input_features`.",
+        )
         scalings = saved.read_scaling(more=({ENVIRONMENT: "ENV"} if hidden else {}) | dict.fromkeys(cameras, "VISUAL"))
         saved.change_robot(state_dim=saved.robot.state_dim + hidden, takes_any_size=False)
         saved.model["environment_dims"] = hidden
