@@ -25,6 +25,7 @@ from paddle_embodied.ops.convolution import NORM_EPSILON, convolution
 
 _MULTIPLIERS = (1, 2, 4, 4)
 _PIECE = 1 << 24  # a long clip goes through in pieces whose widest activation has about this many values
+_ACCELERATORS_PIECE = 1 << 27  # fewer pieces take fewer launches
 
 
 @dataclass
@@ -182,6 +183,10 @@ class UpStage(nn.Layer):
         return cells.transpose([0, 4, 1, 5, 2, 6, 3]).reshape([clips, -1, 2 * rows, 2 * columns, self.outputs])
 
 
+def _units_in_a_piece(x: Tensor, values: int) -> int:
+    return max(1, (_PIECE if x.place.is_cpu_place() else _ACCELERATORS_PIECE) // values)
+
+
 class _Half(nn.Layer):
     """What the encoder and the decoder share."""
 
@@ -225,7 +230,7 @@ class WanEncoder(_Half):
             raise ValueError(f"A clip goes on in multiples of {TIME_STRIDE} frames, not {frames}.")
         self.size.latent_shape(1 if stream is not None and stream.started else frames, height, width)
         values = TIME_STRIDE * clips * height * width * self.size.width // self.size.fold**2
-        return self._in_pieces(self._encode, video, stream, TIME_STRIDE * max(1, _PIECE // values))
+        return self._in_pieces(self._encode, video, stream, TIME_STRIDE * _units_in_a_piece(video, values))
 
     def _encode(self, x: Tensor, stream: Stream) -> Tensor:
         (clips, frames, height, width, _), fold = x.shape, self.size.fold
@@ -256,7 +261,7 @@ class WanDecoder(_Half):
         """Float32 RGB video in -1..1, from latents [clips, frames, rows, columns, channels]."""
         clips, _, rows, columns, _ = latents.shape
         values = TIME_STRIDE * clips * rows * columns * 64 * 2 * self.size.decoder_width
-        return self._in_pieces(self._decode, latents, stream, max(1, _PIECE // values))
+        return self._in_pieces(self._decode, latents, stream, _units_in_a_piece(latents, values))
 
     def _decode(self, x: Tensor, stream: Stream) -> Tensor:
         mean, deviation = map(paddle.to_tensor, self.size.moments)

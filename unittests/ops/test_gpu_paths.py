@@ -53,6 +53,7 @@ def test_random_ranges_reach_the_kernels_unchanged():
         ([(0, 4, 0, 8), (4, 9, 3, 8)], "flashmask_attention"),
         ([(0, 9, 0, 8, True), (0, 1, 0, 0)], None),  # the first query sees nothing
         ([(0, 2, 0, 8), (2, 4, 5, 8), (4, 9, 0, 3)], "flash_attn_unpadded"),
+        ([(2, 4, 5, 8), (0, 2, 0, 8), (4, 9, 0, 3)], "flashmask_attention"),  # the same, listed in a better order
     ],
 )
 def test_attention_picks_its_kernel(spans, kernel):

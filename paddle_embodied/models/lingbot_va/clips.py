@@ -158,8 +158,9 @@ def _spans(segments: Sequence[_Segment], starts: Sequence[int], chunk: int, wind
         first, end = (min(frames, max(0, index) * chunk) for index in (first_chunk, end_chunk))
         return starts[kind] + per_frame * first, starts[kind] + per_frame * end
 
-    for kind in _Kind:
-        for index in range(math.ceil(len(segments[kind].inputs) / chunk)):
+    # Listed by turn, so that each key is seen by one run of spans, which an accelerator's mask can express.
+    for index in range(math.ceil(len(segments[_Kind.NOISY_VIDEO].inputs) / chunk)):
+        for kind in (*_VIDEO_KINDS, *_ACTION_KINDS):
             own = tokens(kind, index, index + 1)
             turn = 2 * index + (1 if kind in _ACTION_KINDS else 0)
             yield Span(*own, *own)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,18 @@ def mask_columns(spans: tuple[Span, ...], queries: int, keys: int) -> np.ndarray
     return np.stack([last, first], axis=-1).astype(np.int32)[None, None]
 
 
+@functools.lru_cache(_REMEMBERED)
+def reordered_mask(spans: tuple[Span, ...], queries: int, keys: int) -> tuple[np.ndarray, ...] | None:
+    """`mask_columns` for the queries in the order that the spans list them in; that order; and the way back."""
+    runs = list(dict.fromkeys(span[:2] for span in spans))
+    order = np.concatenate([np.arange(*run) for run in runs])
+    if not np.array_equal(np.sort(order), np.arange(queries)):
+        return None
+    places = dict(zip(runs, itertools.pairwise(offsets(end - start for start, end in runs)), strict=True))
+    columns = mask_columns(tuple(Span(*places[span[:2]], *span[2:]) for span in spans), queries, keys)
+    return None if columns is None else (columns, order, np.argsort(order))
+
+
 @dataclasses.dataclass(eq=False)
 class MaskedRanges(Ranges):
     """Ranges whose mask is an input, so that one recorded graph serves others of the same size."""
@@ -107,11 +120,15 @@ def flash_attention(
     unpadded_check = checks.wide_unpadded if padded > NARROW_HEAD else checks.unpadded
     layout = (ranges.spans, q.shape[0], k.shape[0])
     runs, columns = sequences(*layout), mask_columns(*layout)
-    is_input = isinstance(ranges, MaskedRanges)
-    if (is_input or runs is None or runs.key_rows is not None) and columns is not None and masked_check.allows(q):
+    is_input, order = isinstance(ranges, MaskedRanges), []
+    copies_keys = runs is None or runs.key_rows is not None
+    if copies_keys and columns is None:
+        columns, *order = reordered_mask(*layout) or [None]
+    if (is_input or copies_keys) and columns is not None and masked_check.allows(q):
         q = q if scale == padded**-0.5 else q * (scale * padded**0.5)  # its version 2 takes no scale
-        q, k, v = _widened(q, k, v, key_bias, padded**-0.5, padded)
+        q, k, v = _widened(paddle.gather(q, constant(order[0])) if order else q, k, v, key_bias, padded**-0.5, padded)
         mixed = _masked(q, k, v, ranges.columns if isinstance(ranges, MaskedRanges) else constant(columns))
+        mixed = paddle.gather(mixed, constant(order[1])) if order else mixed
     elif runs is not None and not is_input and unpadded_check.allows(q):
         q, k, v = _widened(q, k, v, key_bias, scale, padded)
         mixed = _in_sequences(q, k, v, runs, scale)
