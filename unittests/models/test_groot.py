@@ -23,6 +23,7 @@ from paddle_embodied.models._groot.layouts.processor_files import read_processor
 from paddle_embodied.models._groot.processing import IMAGE
 from paddle_embodied.models.groot_n1_6 import GrootN16, GrootN16Config
 from paddle_embodied.models.groot_n1_7 import GrootN17, GrootN17Config
+from paddle_embodied.ops import signed_pixels
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.transforms.joint_groups import RelativePose
 from paddle_embodied.transforms.pipeline import Pipeline
@@ -125,7 +126,10 @@ def test_processing_matches_the_reference(name, tmp_path):
     masks = np.concatenate(setup.expected("action_mask"))
     assert_close(batch.targets.weights, masks[masks.any(1)], 0)
     if name == "groot_n1_7":
-        assert_close(batch.observations.images.patches, np.concatenate(setup.expected("patches")))
+        assert_close(
+            signed_pixels(paddle.to_tensor(batch.observations.images.patches)),
+            np.concatenate(setup.expected("patches")),
+        )
 
 
 def test_relative_poses_match_lerobot_and_reverse():

@@ -8,6 +8,7 @@ from paddle_embodied.core.sample import Robot, Sample
 from paddle_embodied.core.text import load_tokenizer
 from paddle_embodied.models.pi05 import Pi05, Pi05Config
 from paddle_embodied.models.pi05.prompts import Tokenize, prompt
+from paddle_embodied.ops import signed_pixels
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.transforms.images import patchify, resize
 from unittests.named_values import named_rng, normal, pixels
@@ -64,7 +65,9 @@ def test_prompt_and_images_match_lerobot(reference):
     facts = reference.facts
     assert list(map(prompt, facts["tasks"], normal("state", 2, 8))) == facts["prompts"]
     batch = reference_batch(Pi05(Pi05Config(**SIZES), [ROBOT]))
-    assert_close(batch.observations.patches[:16], patchify(reference["image"][None], 14))
+    assert_close(
+        signed_pixels(paddle.to_tensor(batch.observations.patches[:16])), patchify(reference["image"][None], 14)
+    )
 
 
 def test_padding_and_absent_cameras_are_not_computed():
