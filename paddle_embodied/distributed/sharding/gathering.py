@@ -41,6 +41,7 @@ class Unit:
         self.is_present = False
         self.is_exposed = False  # a script uses its weights outside the layer, and may write into them
         self.is_pinned = False  # a backward pass may need them at any time
+        self.is_recorded = False  # autograd has seen a call of it in the forward pass
         self.fetches: list[Future] | None = None
         self.depth = 0  # calls in progress, of the unit or its sublayers
         self.open_inputs = 0  # whose gradient has yet to leave the unit
@@ -147,7 +148,10 @@ class Gatherer:
         unit.depth += 1
         if unit.depth > 1 or not paddle.is_grad_enabled():
             return args, kwargs
-        unit.open_parameters = set(unit.trained)
+        # A recorded call may be recomputed after some gradients have come, such as its last bias's. None comes twice.
+        if not (self.in_backward and unit.is_recorded and unit.open_parameters):
+            unit.open_parameters = set(unit.trained)
+        unit.is_recorded |= not self.in_backward
         if not unit.has_frozen or not any(not tensor.stop_gradient for tensor in leaves((args, kwargs), Tensor)):
             return args, kwargs
         return map_leaves(functools.partial(self._watch_input, unit), (args, kwargs))
@@ -196,7 +200,7 @@ class Gatherer:
     def release_all(self) -> None:
         self.in_backward, self.has_run, self._latest = False, False, None
         for unit in self.units:
-            unit.is_pinned = False
+            unit.is_pinned = unit.is_recorded = False
             unit.keep_outside_writes()
             unit.release()
             unit.depth = unit.open_inputs = 0
