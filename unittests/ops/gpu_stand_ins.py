@@ -119,7 +119,8 @@ class LateBackend:
         total = addend.astype("float32").clone()
         self.gloo.all_reduce(total, internals.SUM, True).wait()
         internals.copy_into(target, paddle.full(target.shape, np.nan).astype(target.dtype))
-        return type("Task", (), {"wait": lambda _: internals.copy_into(target, part(total).astype(target.dtype))})()
+        methods = {"wait": lambda _: internals.copy_into(target, part(total).astype(target.dtype))}
+        return type("Task", (), methods | {"is_completed": lambda _: True})()
 
     def all_reduce(self, tensor, operation, sync_op):
         return self._task(tensor, tensor, sync_op)
