@@ -52,7 +52,7 @@ class ReaderConfig:
     state_keys: tuple[str, ...] | None = setting(None, "Columns joined into the state.")
     action_names: tuple[str, ...] | None = setting(None, "Picks and orders the action's dimensions, or names them.")
     state_names: tuple[str, ...] | None = setting(None, "Picks and orders the state's dimensions, or names them.")
-    cameras: tuple[str, ...] | None = setting(None, "Cameras to use, in order. Unset: all colour views, sorted.")
+    cameras: tuple[str, ...] | None = setting(None, "Cameras to use, in order. Unset: a fixed view, then by name.")
     rename_cameras: dict[str, str] = setting({}, "Maps a camera's name in the files to the name that the model sees.")
     episodes: tuple[int, ...] | None = setting(None, "Use only these episodes.")
     exclude_episodes: tuple[int, ...] = setting((), "Leave these episodes out.")
@@ -317,7 +317,7 @@ class Choices:
     own: Mapping[str, Any]  # the user's, by section, as they were written
     recipe: Mapping[str, Any]  # the model settings of a shipped recipe
     loaded: Mapping[str, Any]  # the result, against which later changes in Python are found
-    usual_iters: int  # the length of run for which the schedule was written, where it is not the user's
+    usual_iters: int  # the length of run for which the schedule was written. 0 if it is a stored run's
 
 
 @dataclass(frozen=True)
