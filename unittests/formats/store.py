@@ -1,6 +1,6 @@
 """Stores a sample of each of our formats, which every later release must open. Run it once for a new format version:
 
-    python -m unittests.formats.store unittests/formats/v2
+    python -m unittests.formats.store unittests/formats/v3
 
 Never store a released version again. Its files stand for those on users' disks.
 """
@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from paddle_embodied import load_policy
+from paddle_embodied.checkpoint.reading import checksum, manifest_checksum
+from paddle_embodied.core.files import read_json, write_json
 from unittests.named_values import pixels
 from unittests.packing.cases import sample, write_image, write_rows
 from unittests.training.runs import metrics
@@ -62,6 +64,15 @@ def command(line):
     subprocess.run([sys.executable, "-m", "paddle_embodied", *line.split()], check=True, timeout=600)
 
 
+def make_paths_relative(checkpoint):
+    """A run records absolute paths, which no other checkout has."""
+    for file in (Path("run/run.json"), checkpoint / "run_config.json"):
+        file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+    manifest = read_json(checkpoint / "manifest.json")
+    manifest["files"]["run_config.json"] = checksum(checkpoint / "run_config.json")
+    write_json(checkpoint / "manifest.json", manifest | {"checksum": manifest_checksum(manifest)})
+
+
 def store_run():
     Path("config.yaml").write_text(CONFIG.lstrip())
     command("precompute -c config.yaml")
@@ -71,6 +82,7 @@ def store_run():
     for path in Path("run").iterdir():
         if path.is_file() and path.name != "run.json":
             path.unlink()
+    make_paths_relative(Path("run/checkpoints/step_2"))
     command("export run --out export")
     Path("expected.json").write_text(json.dumps({"losses": losses, "actions": actions_of("run").tolist()}) + "\n")
 

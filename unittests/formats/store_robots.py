@@ -1,6 +1,6 @@
 """Stores how a release described each family's robots, with the actions that it gave. The weights follow from names.
 
-python unittests/formats/store_robots.py unittests/formats/v2/robots    # with that release on PYTHONPATH
+python unittests/formats/store_robots.py unittests/formats/v3/robots    # with that release on PYTHONPATH
 """
 
 import json
@@ -44,7 +44,8 @@ def actions_of(described, scratch):
 
 def run_on_three_robots(name, settings, scratch):
     with DatasetWriter(scratch / "data", 10, "arm") as writer:
-        columns = {key: normal(key, 40, 3) for key in ("observation.state", "action")}
+        state = normal("state", 40, 3).cumsum(0)
+        columns = {"observation.state": state, "action": state + 0.1 * normal("action", 40, 3)}
         writer.add_episode("go", columns, {"top": pixels("top", 40, 32, 32, 3)})
     mixture = [{"path": str(scratch / "data"), "embodiment": robot} for robot in ("zebra", "gr1", "libero")]
     flags = {"train_iters": 1, "global_batch_size": 1, "visualdl": False, "output_dir": scratch / "run"}

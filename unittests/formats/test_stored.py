@@ -24,8 +24,9 @@ def test_it_gives_the_same_actions(expected, source):
     np.testing.assert_allclose(actions_of(source), expected["actions"], atol=1e-4)
 
 
-def test_the_checkpoint_resumes_from_the_feature_cache(expected):
-    assert main(["train", "-c", "config.yaml", "--resume"]) == 0
+@pytest.mark.parametrize("command", ["-c config.yaml", "--output-dir run"])
+def test_the_checkpoint_resumes_from_the_feature_cache(expected, command):
+    assert main(["train", *command.split(), "--resume"]) == 0
     np.testing.assert_allclose([row["loss"] for row in metrics("run")], expected["losses"][2:], rtol=1e-4)
 
 
