@@ -12,3 +12,4 @@ training:
   min_lr: 2.5e-6
   save_interval: 5000
   dtype: bfloat16
+  sharding_stage: 2

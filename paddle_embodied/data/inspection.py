@@ -30,11 +30,14 @@ def inspect_dataset(scan: DatasetScan) -> dict[str, Any]:
         dataset.require_actions()
     except UserError as error:
         problems.insert(0, str(error))
+    faults, oddities = _look_at_video(dataset, scan.episode_ids)
     if not dataset.cameras:
         optional = dataset.reader.optional_cameras()
         mend = f" data.cameras can name {brief(optional)}." if optional else ""
-        problems.append(f"There is no camera, and every model needs one.{mend}")
-    faults, oddities = _look_at_video(dataset, scan.episode_ids)
+        if dataset.state_keys:
+            oddities.append(f"There is no camera, so only a policy that acts on the state alone can use it.{mend}")
+        else:
+            problems.append(f"There is no camera and no state, so a policy would be blind.{mend}")
     parts, ranges = [Part(scan, scan.episode_ids)], {}
     for kind, summary in (of_frames(parts) if scan.episode_ids else {}).items():
         dimensions, flat = dataset.dimensions(kind), np.flatnonzero(summary.flat).tolist()

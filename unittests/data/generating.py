@@ -54,7 +54,8 @@ def check_case(case, path):
         raise AssertionError(f"Leaving out {excluded}, as advised, did not help.")
     if not scan.dataset.cameras:  # only aborted takes are left
         assert may_refuse
-        assert "There is no camera" in " ".join(inspect_dataset(scan)["problems"])
+        report = inspect_dataset(scan)
+        assert "There is no camera" in " ".join(report["problems"] + report["warnings"])
         return "refused"
     said = " ".join(scan.warnings)
     for take in case.recording.takes:

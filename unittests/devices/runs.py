@@ -18,9 +18,10 @@ def make_start(name, folder):
     train(load_config(name, **FLAGS, device="cpu", train_iters=1, output_dir=folder))
 
 
-def config_from(start, folder, *dotlist, **flags):
+def config_from(start, folder, *dotlist, new_episodes=False, **flags):
     common = {"device": DEVICE, "train_iters": STEPS, "save_interval": 0, "pretrained_checkpoint": str(start)}
     common |= {"dtype": "float32"}
+    dotlist += ("data.dummy.episode_frames=[31,40]",) * new_episodes  # the start's own cannot be held out
     return load_config(start.name, *dotlist, **FLAGS | common | {"output_dir": folder} | flags)
 
 

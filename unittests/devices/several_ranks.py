@@ -1,7 +1,6 @@
 """Launched on several devices: `several_ranks.py FOLDER STARTS RUNS`, where RUNS is JSON: label -> [name, flags].
 
-The flag `without_wait` plants a fault: nothing waits for the collectives of that name. `without_lock` lets two
-threads into a process group at once.
+The flag `without_wait` plants a fault: nothing waits for the collectives of that name.
 """
 
 import contextlib
@@ -14,7 +13,6 @@ from unittest.mock import patch
 import paddle
 
 from paddle_embodied.distributed.comm.collectives import ProcessGroup
-from paddle_embodied.distributed.comm.device_tasks import DeviceTask
 from unittests.devices.runs import config_from, watched_run
 from unittests.launching import report_cases
 
@@ -35,10 +33,7 @@ def never_waiting_for(collective):
     paddle.device.synchronize()
 
 
-def run(start, folder, without_wait=None, without_lock=False, **flags):
-    if without_lock:
-        with patch.object(DeviceTask, "_lock", contextlib.nullcontext()):
-            return run(start, folder, **flags)
+def run(start, folder, without_wait=None, **flags):
     if without_wait is None:
         return watched_run(config_from(start, folder, **flags))
     with never_waiting_for(without_wait):

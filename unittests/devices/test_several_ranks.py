@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from paddle_embodied import train
-from unittests.devices import several_ranks
+from unittests.devices import racing_threads, several_ranks
 from unittests.devices.harness import NAMES, command, needs_simulator, run_on_device
 from unittests.devices.runs import action_errors, config_from
 from unittests.slow import RUNS_SLOW_TESTS
@@ -31,7 +31,7 @@ WAITS = {
     "a layer's weights": ("all_gather_into_tensor", {"sharding_stage": 3, "train_iters": 1}),
     "gradients across groups": ("all_reduce", {"sharding_stage": 1, "hsdp_shard_size": 1, "train_iters": 1}),
 }
-VALIDATING = {"sharding_stage": 3, "validation_episodes": 1, "eval_samples": 4, "train_iters": 1}
+VALIDATING = {"sharding_stage": 3, "validation_episodes": 1, "eval_samples": 4, "train_iters": 1, "new_episodes": True}
 MUON = {"optimizer": "Muon", "train_iters": 2}  # which gathers whole tensors for its update
 
 PAUSING = """
@@ -56,7 +56,7 @@ def launch(ranks, folder, starts, runs, **settings):
 def on_two(starts, tmp_path_factory):
     half = {"bfloat16": ("pi05_tiny", STAGES[3] | {"dtype": "bfloat16"})}
     half["bfloat16, accumulating"] = ("pi05_tiny", {"dtype": "bfloat16", "gradient_accumulation_steps": 2})
-    more = {"validating": ("pi05_tiny", VALIDATING), "no lock": ("pi05_tiny", STAGES[3] | {"without_lock": True})}
+    more = {"validating": ("pi05_tiny", VALIDATING)}
     return launch(2, tmp_path_factory.mktemp("two"), starts, RUNS | half | more, SIM_DELAY_MS=5, SIM_LAUNCH_MS=3)
 
 
@@ -85,8 +85,10 @@ def test_a_validation_scores_the_cpus_actions(on_two, starts, tmp_path):
 
 
 @needs_simulator
-def test_no_wait_overlaps_a_launch(on_two):
-    assert {label for label, ranks in on_two.items() if any(run["overlaps"] for run in ranks)} == {"no lock"}
+def test_no_wait_overlaps_a_launch(on_two, tmp_path):
+    assert not any(run["overlaps"] for ranks in on_two.values() for run in ranks)
+    raced = run_on_device(racing_threads.__file__, 2, tmp_path, SIM_DELAY_MS=5, SIM_LAUNCH_MS=100)
+    assert raced["with the lock"] == [0, 0] and all(raced["without it"])
 
 
 @needs_simulator

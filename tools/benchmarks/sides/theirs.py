@@ -275,7 +275,7 @@ def cosmos3(job: dict, model: dict, samples: int) -> Case:
         chunk_size=horizon,
         fps=10.0,
         use_state=True,
-        **lerobot_features(cameras(1), canvas, job["state_dim"], job["action_dim"]),
+        **lerobot_features(cameras(1), canvas, job["action_dim"], job["action_dim"]),  # the state is a row of actions
     )
     policy, mask = reference.Cosmos3NanoPolicy(config), text_mask(job, max(job["text_lengths"])).long()
     batch = {
@@ -285,7 +285,7 @@ def cosmos3(job: dict, model: dict, samples: int) -> Case:
         "pixel_values_videos_gen": 2 * torch.rand(samples, 3, horizon + 1, *canvas) - 1,
         "video_grid_thw_gen": torch.tensor([[1 + horizon // 4, canvas[0] // 16, canvas[1] // 16]] * samples),
         "second_per_grid_ts_gen": torch.full((samples,), 0.4),
-        "observation.state": torch.randn(samples, job["state_dim"]),
+        "observation.state": torch.randn(samples, job["action_dim"]),
         "action": torch.randn(samples, horizon, job["action_dim"]),
     }
     present = first(batch) | {"pixel_values_videos_gen": batch["pixel_values_videos_gen"][:1, :, :1]}
