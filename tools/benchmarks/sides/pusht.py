@@ -18,10 +18,11 @@ class Clock:
     """It starts when it is first read."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.started = seconds, 0.0
+        self.seconds, self.started, self.cpu_before = seconds, 0.0, 0.0
 
     def progress(self) -> float:
-        self.started = self.started or time.monotonic()
+        if not self.started:
+            self.started, self.cpu_before = time.monotonic(), time.process_time()
         return min(1.0, (time.monotonic() - self.started) / self.seconds)
 
     def rate(self) -> float:
@@ -99,5 +100,7 @@ def lerobot(folder: Path, job: dict, clock: Clock) -> int:
 
 if __name__ == "__main__":
     side, folder, job = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
-    steps = {"ours": ours, "lerobot": lerobot}[side](folder, job, Clock(job["seconds"]))
-    (folder / f"{side}_steps.txt").write_text(f"{steps:,}")
+    clock = Clock(job["seconds"])
+    steps = {"ours": ours, "lerobot": lerobot}[side](folder, job, clock)
+    used = time.process_time() - clock.cpu_before  # on a busy machine the sides get unequal shares
+    (folder / f"{side}_steps.txt").write_text(f"{steps:,} in {used:,.0f} CPU-seconds")
