@@ -2,7 +2,7 @@
 
     python tools/benchmarks/pusht.py pusht_cchi_v7_replay.zarr [--minutes 20] [--episodes 500]
 
-Both train at once, on one thread each, so it needs two idle cores. They have one size and one recipe, and see the
+Both train at once, on one thread each, for the same CPU time. They have one size and one recipe, and see the
 agent and the T's corners. LeRobot draws its batches from memory, which spares it its loader. `eval` then runs both.
 """
 

@@ -15,15 +15,14 @@ OBSERVED, DROPPED, CORNERS = 2, 7, 16  # steps that a policy sees; last steps at
 
 
 class Clock:
-    """It starts when it is first read."""
+    """The process's CPU time, so that a busy machine favours neither side. It starts when it is first read."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.started, self.cpu_before = seconds, 0.0, 0.0
+        self.seconds, self.started = seconds, 0.0
 
     def progress(self) -> float:
-        if not self.started:
-            self.started, self.cpu_before = time.monotonic(), time.process_time()
-        return min(1.0, (time.monotonic() - self.started) / self.seconds)
+        self.started = self.started or time.process_time()
+        return min(1.0, (time.process_time() - self.started) / self.seconds)
 
     def rate(self) -> float:
         progress = self.progress()
@@ -102,5 +101,4 @@ if __name__ == "__main__":
     side, folder, job = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
     clock = Clock(job["seconds"])
     steps = {"ours": ours, "lerobot": lerobot}[side](folder, job, clock)
-    used = time.process_time() - clock.cpu_before  # on a busy machine the sides get unequal shares
-    (folder / f"{side}_steps.txt").write_text(f"{steps:,} in {used:,.0f} CPU-seconds")
+    (folder / f"{side}_steps.txt").write_text(f"{steps:,}")
