@@ -72,13 +72,14 @@ def test_the_first_layer_that_is_not_finite_is_named(tmp_path, before_each_step,
 
 
 def test_a_column_that_is_out_of_scale_is_named(tmp_path):
-    def in_other_units(_, columns):
-        columns["action"][:, 2] *= 1000
+    def glitch(_, columns):  # too rare for the checks before the first step to refuse it
+        columns["action"][-1, 2] = 3
 
     first = run(tmp_path / "first", dataset_format="auto", dataset_path=write_walks(tmp_path / "a", [0]), train_iters=1)
-    flags = {"dataset_format": "auto", "dataset_path": write_walks(tmp_path / "b", [0], in_other_units)}
+    flags = {"dataset_format": "auto", "dataset_path": write_walks(tmp_path / "b", [0], glitch)}
+    flags |= {"loss_spike_threshold": 0.5}
     with pytest.raises(UserError, match=r"action dimension 2 reaches .* episode 0.*--statistics data") as caught:
-        run(tmp_path / "second", pretrained_checkpoint=first, train_iters=2, **flags)
+        run(tmp_path / "second", pretrained_checkpoint=first, statistics="checkpoint", train_iters=2, **flags)
     assert "frame" in str(caught.value) and "--lr-base" not in str(caught.value)
 
 
