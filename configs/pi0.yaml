@@ -1,4 +1,5 @@
 # π0 at its published size. Start from its weights with --pretrained-checkpoint lerobot/pi0_base.
+# It fits 8 devices of 80 GB.
 model:
   model_type: pi0
   tokenizer: google/paligemma-3b-pt-224

@@ -36,7 +36,7 @@ MISTAKES = {
     f"{DUMMY} --lr-group expret=1e-4": "Did you mean 'expert'",
     f"{DUMMY} --use-lora --lora-target-modules qproj": "Did you mean 'q_proj'",
     f"{DUMMY} model.max_action_dim=4": "Raise model.max_action_dim",
-    f"{DUMMY} model.max_text_tokens=5": "Raise model.max_text_tokens",
+    f"{DUMMY} model.max_text_tokens=5": "set model.max_text_tokens=26",
     f"{DUMMY} --tokenizer-path {{tmp}}": "no tokenizer.json",
     f"{DUMMY} --video-backend decord": "PyAV",
     f"{DUMMY} --trainer-type mine": "Unknown trainer type",

@@ -11,9 +11,15 @@ from paddle_embodied.ops.compiling import compiled
 from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.self_check import SelfCheck
 
-# On a CPU, Paddle's own SiLU has a gradient of NaN below about -88.
+
+def _silu(x: Tensor) -> Tensor:
+    """On a CPU, Paddle's own has a gradient of NaN below about -88. A tensor that is being compiled has no place."""
+    is_on_device = paddle.in_dynamic_mode() and not x.place.is_cpu_place()
+    return functional.silu(x) if is_on_device else x * functional.sigmoid(x)
+
+
 ACTIVATIONS = {
-    "silu": lambda x: x * functional.sigmoid(x) if x.place.is_cpu_place() else functional.silu(x),
+    "silu": _silu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * functional.sigmoid(1.702 * x),

@@ -73,11 +73,12 @@ def test_three_ranks_at_stage_3_give_one_process_although_a_rank_holds_only_text
         ]
         kinds.add(frozenset("row" in data.train.load(order[0][0], Draw(0, 0)).extras for (order,) in held))
     assert {True, False} in kinds
-    sharded = FLAGS | {"sharding_stage": 3, "recompute": True}
+    flags = FLAGS | {"lr_warmup_iters": 5}  # at the full rate, Adam magnifies rounding within these steps
+    sharded = flags | {"sharding_stage": 3, "recompute": True}
     runs = [(name, settings(folder, name), sharded | {"output_dir": folder / f"{name}_on_3"}) for name in names]
     launch_runs(3, folder / "launch", runs)
     for name in names:
-        run(name, settings(folder, name), FLAGS | {"output_dir": folder / name})
+        run(name, settings(folder, name), flags | {"output_dir": folder / name})
         np.testing.assert_allclose(curves(folder / f"{name}_on_3"), curves(folder / name), rtol=1e-5)
         found, wanted = metrics(folder / f"{name}_on_3")[-1], metrics(folder / name)[-1]
         for key in ("val_loss", "val_text_loss", "val_action_error"):

@@ -125,7 +125,7 @@ def test_only_a_model_without_first_frame_channels_may_start_without_image_atten
     policy = family.build_policy()
     mapping, shapes = family.weight_map(policy), {name: item.shape for name, item in policy.named_parameters()}
     wan = {item.names[1]: item.shape for name, item in mapping.tensors.items() if "dit." in name and "img" not in name}
-    weights = dataclasses.make_dataclass("Weights", ["path", "shapes"])("wan", wan)
+    weights = dataclasses.make_dataclass("Weights", ["path", "shapes", "changes"])("wan", wan, {})
     if loads:
         assert len(Matched(weights, shapes, mapping, native=False, whole=False).found) == len(wan)
     else:

@@ -96,6 +96,7 @@ def test_stopped_and_killed_a_run_still_ends_bit_for_bit_the_same(tmp_path):
         3,
         "--lr-decay-iters",
         40,
+        "--lr-warmup-iters=5",
     )
     assert status == 0 and "restart 1 of 1" in output and "Resuming from" in output, output
     assert curves(tmp_path / "restarted") == curves(tmp_path / "whole")[:3]

@@ -74,7 +74,9 @@ def reordered_mask(spans: tuple[Span, ...], queries: int, keys: int) -> tuple[np
     if not np.array_equal(np.sort(order), np.arange(queries)):
         return None
     places = dict(zip(runs, itertools.pairwise(offsets(end - start for start, end in runs)), strict=True))
-    columns = mask_columns(tuple(Span(*places[span[:2]], *span[2:]) for span in spans), queries, keys)
+    columns = mask_columns(
+        tuple(Span(*places[span[:2]], span.k_start, span.k_end, span.causal) for span in spans), queries, keys
+    )
     return None if columns is None else (columns, order, np.argsort(order))
 
 
@@ -120,10 +122,10 @@ def flash_attention(
     unpadded_check = checks.wide_unpadded if padded > NARROW_HEAD else checks.unpadded
     layout = (ranges.spans, q.shape[0], k.shape[0])
     runs, columns = sequences(*layout), mask_columns(*layout)
-    is_input, order = isinstance(ranges, MaskedRanges), []
+    is_input, order = isinstance(ranges, MaskedRanges), list[np.ndarray]()
     copies_keys = runs is None or runs.key_rows is not None
-    if copies_keys and columns is None:
-        columns, *order = reordered_mask(*layout) or [None]
+    if copies_keys and columns is None and (reordered := reordered_mask(*layout)):
+        columns, *order = reordered
     if (is_input or copies_keys) and columns is not None and masked_check.allows(q):
         q = q if scale == padded**-0.5 else q * (scale * padded**0.5)  # its version 2 takes no scale
         q, k, v = _widened(paddle.gather(q, constant(order[0])) if order else q, k, v, key_bias, padded**-0.5, padded)
