@@ -26,8 +26,8 @@ MAY_IMPORT = {
     "distributed": {"ops"},
     "checkpoint": {"distributed", "ops"},
     "training": {"distributed", "checkpoint", "ops", "transforms"},
-    "serving": {"transforms"},
-    "evaluation": {"transforms", "serving"},
+    "serving": {"transforms", "data"},
+    "evaluation": {"transforms", "serving", "data"},
 }
 MAY_IMPORT["api"] = set(MAY_IMPORT)
 MAY_IMPORT["cli"] = set(MAY_IMPORT)

@@ -35,6 +35,16 @@ def test_the_first_guide_runs_as_written(tmp_path):
     assert output.endswith("(10, 4)\n")
 
 
+def test_the_loop_of_corrections_runs_at_a_tiny_size(tmp_path):
+    pytest.importorskip("metaworld")
+    script = "\n".join(code for _, code in code_blocks("docs/improving.md"))
+    script = script.replace("--train-iters 500", "--train-iters 2 --eval-samples 4 --num-workers 0")
+    script = re.sub(r"--episodes \d+ --workers 2", "--episodes 6 --tasks button-press-v3 max_steps=12", script)
+    status, output = finish(start_script(script, tmp_path))
+    assert status == 0 and "Success in metaworld" in output and "held-out episodes of demos" in output, output
+    assert "| corrections |" in (tmp_path / "outputs/loop/policy/README.md").read_text()
+
+
 def test_both_readmes_give_the_same_commands():
     english, chinese = (
         [re.sub(" *#.*", "", code) for _, code in code_blocks(page)] for page in ("README.md", "README_zh.md")

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.api.choices import given_model_settings
+from paddle_embodied.api.choices import given_model_settings, load_config
 from paddle_embodied.api.configs import family_class
 from paddle_embodied.api.inheriting import settle_config, settle_robots, with_known_widths
 from paddle_embodied.api.origin import config_of, tokenizer_source
 from paddle_embodied.api.statistics import check_added_episodes, statistics_of_new_run
-from paddle_embodied.core.config import MixedDataset, ReaderConfig, RunConfig, TrainingConfig
+from paddle_embodied.core.config import DataConfig, MixedDataset, ReaderConfig, RunConfig, TrainingConfig
+from paddle_embodied.core.config_files import parse_dotlist
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import brief, require
 from paddle_embodied.core.layouts import Origin
@@ -61,8 +62,29 @@ def open_dataset(path: str | os.PathLike[str], format: str = "auto", **settings:
     return dataset
 
 
-def check_outside_datasets(folder: Path, setting: str, config: RunConfig) -> None:
-    for name in filter(None, (config.training.dataset_path, *(entry.path for entry in config.data.mixture))):
+def given_data(
+    paths: Sequence[str], format: str, dotlist: Sequence[str], source: str | Path | None
+) -> tuple[DataConfig, TrainingConfig]:
+    """For a command that takes datasets. `paths` replace those of the config, if `source` names one."""
+    if source:
+        config = load_config(source, *dotlist)
+        data, training = config.data, config.training
+    else:
+        data, training = build(DataConfig, parse_dotlist(dotlist, ("data",)).get("data", {}), "data"), TrainingConfig()
+    if paths:
+        mixture = tuple(MixedDataset(path=path, format=format) for path in paths) if len(paths) > 1 else ()
+        data = dataclasses.replace(data, mixture=mixture)
+        training = dataclasses.replace(training, dataset_path=None if mixture else paths[0], dataset_format=format)
+    require(training.dataset_path or data.mixture, "Name a dataset, or give -c with a file that names some.")
+    require(
+        len(paths) < 2 or (data.episodes is None and not data.exclude_episodes),
+        "Episode numbers belong to one dataset. Give them in its entry of data.mixture.",
+    )
+    return data, training
+
+
+def check_outside_datasets(folder: Path, setting: str, data: DataConfig, training: TrainingConfig) -> None:
+    for name in filter(None, (training.dataset_path, *(entry.path for entry in data.mixture))):
         dataset = Path(name).expanduser().resolve()
         require(not folder.is_relative_to(dataset), f"{setting} is inside the dataset {dataset}. Choose another.")
 

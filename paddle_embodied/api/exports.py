@@ -5,13 +5,16 @@ import dataclasses
 import functools
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from paddle_embodied.api import policies
 from paddle_embodied.api.encoders import Encoders
+from paddle_embodied.api.model_card import public_name, write_card
 from paddle_embodied.api.origin import PathLike, config_of
 from paddle_embodied.checkpoint.exporting import MODEL_FILE, own_tensors, save_tensors, upstream_tensors
 from paddle_embodied.checkpoint.native import write_description
@@ -74,7 +77,8 @@ def export(
     encoders = Encoders(model, origin.folder)
     with _new_folder(out) as folder:
         if writer is None:
-            write_description(folder, config, model, origin, layout)
+            public_config, public_history = _without_paths(config, origin)
+            write_description(folder, public_config, model, public_history, layout)
             save_tensors(folder / MODEL_FILE, tensors, sharded=True)
             encoders.export(folder)
         else:
@@ -83,7 +87,24 @@ def export(
                 Export(model, model.statistics, tensors, encoder_tensors, save_tensors, out, embodiment), folder
             )
             _allow_moving(folder, out)
+        is_as_served = not origin.request.model and (weights != "raw" or config.training.ema_decay is None)
+        write_card(folder, origin, model, layout, is_as_served)
     return out
+
+
+def _without_paths(config: RunConfig, origin: Origin) -> tuple[RunConfig, Origin]:
+    """An export is for others. Its episodes are still recognised, by their content."""
+
+    def public(section: Any) -> Any:
+        paths = {key: value for key, value in vars(section).items() if isinstance(value, str) and os.path.isabs(value)}
+        return dataclasses.replace(section, **{key: public_name(path) for key, path in paths.items()})
+
+    data = dataclasses.replace(public(config.data), mixture=(), instruction=config.data.instruction)
+    training = dataclasses.replace(public(config.training), dataset_path=None)
+    history = origin.replace(
+        trained_on=list(map(public, origin.trained_on)), own_episodes=list(map(public, origin.own_episodes))
+    )
+    return dataclasses.replace(config, data=data, training=training), history
 
 
 def _allow_moving(folder: Path, out: Path) -> None:

@@ -30,7 +30,7 @@ def fit_fast(config: RunConfig, out: Path, vocab_size: int, scale: float, chunks
     require(hasattr(config.model, "fast"), f"{config.model.model_type} learns no FAST tokens. Only pi05 and pi0 do.")
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Choose another --out.")
     require(chunks >= 4, "--chunks must be at least 4.")
-    check_outside_datasets(out.resolve(), "--out", config)
+    check_outside_datasets(out.resolve(), "--out", config.data, config.training)
     model: Any = config.model  # it may already name the tokenizer that is about to be made
     config = dataclasses.replace(config, model=dataclasses.replace(model, fast=type(model.fast)()))
     data = open_run_data(config, origin=starting_origin(config))

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from paddle_embodied.api.choices import load_config
+from paddle_embodied.api.datasets import given_data
 from paddle_embodied.api.trials import try_data
-from paddle_embodied.core.config import ReaderConfig, RunConfig
 from paddle_embodied.core.config_files import parse_dotlist
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.model import Model
 from paddle_embodied.core.sample import Robot, Sample
-from paddle_embodied.core.settings import build
+from paddle_embodied.data import agreement
 from paddle_embodied.data.inspection import inspect_dataset, write_preview
+from paddle_embodied.data.mixture import episode_entries, robots_of, scan_datasets
 from paddle_embodied.data.opening import open_dataset
 from paddle_embodied.data.scan import DatasetScan
 from paddle_embodied.transforms.images import Resize
@@ -25,33 +26,37 @@ from paddle_embodied.transforms.pipeline import Pipeline
 
 
 def inspect(
-    path: str, format: str, dotlist: Sequence[str], model: str | Path | None, preview: Path | None
+    paths: Sequence[str], format: str, dotlist: Sequence[str], model: str | Path | None, preview: Path | None
 ) -> dict[str, Any]:
-    config, overrides = load_config(model, *dotlist) if model else None, parse_dotlist(dotlist)
-    require(config or set(overrides) <= {"data"}, "Without --model-name or -c, only data.* settings apply.")
-    settings = config.data if config else build(ReaderConfig, overrides.get("data", {}), "data")
-    scan = DatasetScan(open_dataset(path, format, settings))
-    report, as_seen = inspect_dataset(scan), None
-    if config and not report["problems"]:
+    """One dataset's report. Several come as `datasets`, beside the `problems` and `warnings` of mixing them."""
+    require(model or set(parse_dotlist(dotlist)) <= {"data"}, "Without --model-name or -c, only data.* settings apply.")
+    data, training = given_data(paths, format, dotlist, model)
+    opened = [open_dataset(entry.path, entry.format, entry.inheriting(data)) for entry in episode_entries(data)]
+    scans = list(map(DatasetScan, opened or [open_dataset(str(training.dataset_path), training.dataset_format, data)]))
+    reports, family = list(map(inspect_dataset, scans)), None
+    whole: dict[str, Any] = reports[0] if len(reports) == 1 else {"datasets": reports, "warnings": [], "problems": []}
+    if (model or len(reports) > 1) and not any(report["problems"] for report in reports):
         with _collected_warnings() as warnings:
             try:
-                as_seen = _model_view(try_data(_on_dataset(config, path, format)).family, scan.robot)
+                if model:
+                    config = dataclasses.replace(load_config(model, *dotlist), data=data, training=training)
+                    family = try_data(config).family
+                else:
+                    parts = scan_datasets(data, training)
+                    robots_of(parts)  # which refuses other widths
+                    warnings += agreement.differences([part.scan for part in parts])
             except UserError as error:
-                report["problems"].append(str(error))
-        told = [text.partition(". ")[0].removesuffix(".") for text in report["warnings"]]
-        report["warnings"] += [text for text in warnings if not any(start in text for start in told)]
+                whole["problems"].append(str(error))
+        told = [text.partition(". ")[0].removesuffix(".") for report in reports for text in report["warnings"]]
+        whole["warnings"] += [text for text in warnings if not any(start in text for start in told)]
     if preview:
         require(
-            not preview.resolve().is_relative_to(scan.dataset.path),
+            not any(preview.resolve().is_relative_to(scan.dataset.path) for scan in scans),
             "--preview is inside the dataset. Choose another folder.",
         )
-        write_preview(scan, report, preview, as_seen)
-    return report
-
-
-def _on_dataset(config: RunConfig, path: str, format: str) -> RunConfig:
-    training = dataclasses.replace(config.training, dataset_path=path, dataset_format=format)
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, mixture=()), training=training)
+        views = [family and _model_view(family, scan.robot) for scan in scans]
+        write_preview(preview, whole, list(zip(scans, reports, views, strict=True)))
+    return whole
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from paddle_embodied.api.datasets import absolute
 from paddle_embodied.api.origin import config_of
@@ -14,14 +15,15 @@ from paddle_embodied.data.agreement import in_joint_order_of
 from paddle_embodied.data.dataset import Dataset
 from paddle_embodied.data.mixture import open_datasets
 from paddle_embodied.data.records import fingerprint_of, unseen_episodes
-from paddle_embodied.evaluation.open_loop import Comparison, evaluate_open_loop
+from paddle_embodied.evaluation.open_loop import evaluate_open_loop
+from paddle_embodied.evaluation.replaying import Trial
 from paddle_embodied.evaluation.rollout import PolicyAdapter, Protocol
 from paddle_embodied.serving.observations import choose_robot
 
 DEFAULT_EPISODES = 5
 
 
-def _datasets(origin: Origin, path: str | None) -> tuple[list[Dataset], bool]:
+def datasets_of(origin: Origin, path: str | None, output: Path) -> tuple[list[Dataset], bool]:
     """The run's own, or only the one at `path`; and whether the run knew them."""
     config = config_of(origin)
     data, training = config.data, config.training
@@ -31,8 +33,17 @@ def _datasets(origin: Origin, path: str | None) -> tuple[list[Dataset], bool]:
         training = dataclasses.replace(training, dataset_path=path, dataset_format="auto")
     elif path:
         data = dataclasses.replace(data, mixture=tuple(item for item in data.mixture if item.path == absolute(path)))
-    opened = open_datasets(data, training, origin.robots, is_same_run=is_own)
-    return [dataset for dataset, _ in opened], is_own
+    require(
+        training.dataset_path or data.mixture or training.dataset_format == "dummy",
+        f"{origin.name} does not say where its data is. Give --dataset-path.",
+    )
+    datasets = [dataset for dataset, _ in open_datasets(data, training, origin.robots, is_same_run=is_own)]
+    for dataset in datasets:
+        dataset.require_actions()
+        require(
+            not output.resolve().is_relative_to(dataset.path), "--output-dir is inside the dataset. Choose another."
+        )
+    return datasets, is_own
 
 
 def _choose(dataset: Dataset, is_own: bool, origin: Origin, asked: Sequence[int]) -> tuple[Sequence[int], str]:
@@ -64,13 +75,7 @@ def open_loop(
         f"{folder} holds a closed-loop evaluation. Choose another --output-dir.",
     )
     origin, model = open_stored(source, settings, steps=steps)
-    require(dataset_path or origin.sections, f"{source} does not say where its data is. Give --dataset-path.")
-    datasets, is_own = _datasets(origin, dataset_path)
-    for dataset in datasets:
-        dataset.require_actions()
-        require(
-            not folder.resolve().is_relative_to(dataset.path), "--output-dir is inside the dataset. Choose another."
-        )
+    datasets, is_own = datasets_of(origin, dataset_path, folder)
     if is_own and protocol.embodiment:
         known = dict.fromkeys(dataset.embodiment for dataset in datasets)
         if protocol.embodiment not in known:
@@ -80,19 +85,24 @@ def open_loop(
         len(datasets) == 1 or not episodes,
         "--episode-ids are those of one dataset. Pick it from the mixture with --dataset-path or --embodiment.",
     )
-    policy, comparisons = make_runner(origin, model, device=device, dtype=dtype), []
+    policy, trials = make_runner(origin, model, device=device, dtype=dtype), []
     for dataset in datasets:
-        own = protocol
-        if len(policy.family.robots) > 1:
-            own = dataclasses.replace(own, embodiment=own.embodiment or dataset.embodiment)
-        if (
-            not is_own and config_of(origin).data.match_datasets
-        ):  # whatever it calls its robot, its joints must be these
-            robot = choose_robot(policy.family.robots, own.embodiment or policy.embodiment)
-            dataset = in_joint_order_of(robot, dataset)
-        if is_own and not own.cameras:  # as in training, a camera that this dataset lacks is absent
-            own = dataclasses.replace(own, cameras={camera: camera for camera in dataset.cameras})
-        chosen, kind = _choose(dataset, is_own, origin, episodes)
         name = dataset.path.name + f" ({dataset.embodiment})" * (len(datasets) > 1)
-        comparisons.append(Comparison(PolicyAdapter(policy, own), dataset, chosen, name, kind))
-    return evaluate_open_loop(comparisons, folder)
+        trials.append(trial_on(dataset, is_own, policy, origin, protocol, episodes, name))
+    return evaluate_open_loop(trials, folder)
+
+
+def trial_on(
+    dataset: Dataset, is_own: bool, policy: Any, origin: Origin, protocol: Protocol, episodes: Sequence[int], name: str
+) -> Trial:
+    """Without `episodes`, they are chosen."""
+    if len(policy.family.robots) > 1:
+        protocol = dataclasses.replace(protocol, embodiment=protocol.embodiment or dataset.embodiment)
+    if not is_own and config_of(origin).data.match_datasets:  # whatever it calls its robot, its joints must be these
+        dataset = in_joint_order_of(
+            choose_robot(policy.family.robots, protocol.embodiment or policy.embodiment), dataset
+        )
+    if is_own and not protocol.cameras:  # as in training, a camera that this dataset lacks is absent
+        protocol = dataclasses.replace(protocol, cameras={camera: camera for camera in dataset.cameras})
+    chosen, kind = _choose(dataset, is_own, origin, episodes)
+    return Trial(PolicyAdapter(policy, protocol), dataset, chosen, name, kind)

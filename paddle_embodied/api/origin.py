@@ -78,6 +78,12 @@ def config_of(origin: Origin, given: Mapping[str, Any] | None = None) -> RunConf
     return config_from(merge(merge(base, {"model": origin.network}), {"model": given or {}}))
 
 
+def run_folder_of(origin: Origin) -> Path | None:
+    """Of a checkpoint that still lies in it."""
+    folder = origin.folder
+    return folder.parents[1] if folder and folder.parent.name == "checkpoints" else None
+
+
 def tokenizer_source(config: RunConfig, origin: Origin) -> Path | None:
     """A checkpoint's own copy of its tokenizer, unless the user has named another. None: `model.tokenizer`."""
     own = origin.folder and origin.folder / "tokenizer"

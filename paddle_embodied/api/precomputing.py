@@ -80,7 +80,7 @@ def _fill(config: RunConfig, tokenizer: Any, ranks: Any) -> Filled:
         raise UserError(f"{config.model.model_type} has no frozen encoders, so there is nothing to precompute.")
     folder, training = config.data.feature_cache or "", config.training
     require(folder, "Say where the features go with data.feature_cache=FOLDER, and give `train` the same.")
-    check_outside_datasets(Path(folder).expanduser().resolve(), "data.feature_cache", config)
+    check_outside_datasets(Path(folder).expanduser().resolve(), "data.feature_cache", config.data, config.training)
     data = open_run_data(config, tokenizer, starting_origin(config), is_first=ranks.rank == 0)
     sources = [item for item in (data.train, data.held_out) if isinstance(item, Windows)]
     require(sources, f"{config.model.model_type} does not learn from robot episodes, which `precompute` needs.")

@@ -44,13 +44,14 @@ def train(config: RunConfig, tokenizer: Any = None) -> Outcome:
     from paddle_embodied.api.assembly import assemble
     from paddle_embodied.ops.cpu.machine import tune_allocator
     from paddle_embodied.training.run_folder import claimed
+    from paddle_embodied.training.transcript import transcript
 
     tune_allocator()
     config = with_absolute_datasets(config)
     folder = Path(config.training.output_dir).expanduser().resolve()
     with joined_ranks(config) as ranks:
-        check_outside_datasets(folder, "--output-dir", config)
-        with claimed(folder, config.training.resume, ranks):
+        check_outside_datasets(folder, "--output-dir", config.data, config.training)
+        with claimed(folder, config.training.resume, ranks), transcript(folder, is_kept=ranks.rank == 0):
             run = assemble(config, folder, tokenizer)
             stopped_by = run.train()
     return Outcome(folder, run.trainer.step, stopped_by, run.trainer.skipped)

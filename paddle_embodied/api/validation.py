@@ -18,6 +18,7 @@ from paddle_embodied.core.trees import leaves
 from paddle_embodied.data.loader import BatchMaker
 from paddle_embodied.data.sampler import Sampler
 from paddle_embodied.data.windows import Windows
+from paddle_embodied.evaluation import holding
 from paddle_embodied.serving.runner import PolicyRunner, Prepared
 from paddle_embodied.training.previews import Example, Previews
 from paddle_embodied.transforms.encoding import write_video
@@ -43,17 +44,15 @@ class ActionErrors:
         size = 1 if self.source.family.streams else self.batch_size
         return [own[start : start + size] for own in by_robot.values() for start in range(0, len(own), size)]
 
-    def __call__(self) -> tuple[dict[str, float], dict[str, float]]:
-        """By embodiment: the sum of the absolute errors, and their number."""
-        sums: dict[str, float] = collections.defaultdict(float)
-        counts: dict[str, float] = collections.defaultdict(float)
+    def __call__(self) -> dict[str, dict[str, float]]:
+        """By embodiment: the summed errors of the `policy`, and of commanding the `pose` or `zero`; and a `count`."""
+        sums = {kind: collections.defaultdict[str, float](float) for kind in ("policy", "pose", "zero", "count")}
         for group in self._groups:
             requests = [self._request(index) for index in group]
             for index, request, chunk in zip(group, requests, self.runner.predict(requests), strict=True):
-                errors = self._errors(index, request.inverse(chunk))
-                sums[request.sample.embodiment] += float(errors.sum(dtype=np.float64))
-                counts[request.sample.embodiment] += errors.size
-        return sums, counts
+                for kind, errors in self._errors(index, request.inverse(chunk)).items():
+                    sums[kind][request.sample.embodiment] += float(errors.sum(dtype=np.float64))
+        return dict(sums)
 
     def _request(self, index: int) -> Prepared:
         place = self.source.place(index)
@@ -70,14 +69,19 @@ class ActionErrors:
         prompt = advantage.split(sample.instruction)[0]
         return session.prepare(seen | {"prompt": prompt, "embodiment": robot.embodiment})
 
-    def _errors(self, index: int, predicted: np.ndarray) -> np.ndarray:
+    def _errors(self, index: int, predicted: np.ndarray) -> dict[str, np.ndarray]:
         """Up to the end of the episode."""
         place = self.source.place(index)
-        steps = np.arange(place.step, min(place.step + len(predicted), place.length))
-        columns = self.runner.family.embodiments[place.scan.robot.embodiment].predicted_columns
-        recorded = place.scan.rows("actions", place.episode, steps)
-        assert recorded is not None
-        return np.abs(predicted[: len(steps)] - recorded[:, list(columns)])
+        robot = place.scan.robot
+        steps = np.arange(max(0, place.step - 1), min(place.step + len(predicted), place.length))
+        columns = list(self.runner.family.embodiments[robot.embodiment].predicted_columns)
+        actions, states = (place.scan.rows(name, place.episode, steps) for name in ("actions", "states"))
+        assert actions is not None
+        now = min(1, place.step)  # the row of the sample's own step
+        pose = holding.poses(actions, states, robot.action_names, robot.state_names)[now, columns]
+        recorded = actions[now:, columns]
+        commands = {"policy": predicted[: len(recorded)], "pose": pose, "zero": 0}
+        return {kind: np.abs(own - recorded) for kind, own in commands.items()} | {"count": np.ones_like(recorded)}
 
 
 EXAMPLES = 2

@@ -5,7 +5,8 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from paddle_embodied.core.processes import as_text
 
@@ -27,6 +28,17 @@ def messages() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
+
+
+def printable(line: str) -> str:
+    """A dataset's text must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
+
+
+def table_lines(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in (*rows[:1], *(row.values() for row in rows))]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def cores() -> int:

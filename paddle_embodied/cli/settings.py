@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import os
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,19 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     text = "model.* and robot.* settings, for what the folder does not say."
     parser.add_argument("settings", nargs="*", metavar="section.key=value", help=text)
     add_import_flag(parser)
+
+
+def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATASET... [flags] [data.key=value ...]"
+    text = "Folders, files or hub names; and settings such as data.action_keys=a,b."
+    parser.add_argument("words", nargs="*", metavar="DATASET", help=text)
+    parser.add_argument("--dataset-format", default="auto", metavar="NAME")
+    add_import_flag(parser)
+
+
+def paths_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    settings = [word for word in words if "=" in word and not os.path.exists(word)]
+    return [word for word in words if word not in settings], settings
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:

@@ -261,7 +261,7 @@ class TrainingConfig:
     tensorboard_dir: str | None = setting(None, "Also log to TensorBoard there.")
     wandb_mode: Literal["disabled", "online", "offline"] = setting("disabled", "Also log to Weights & Biases.")
     wandb_project: str = setting("paddle-embodied", "The Weights & Biases project.")
-    profile: bool = setting(False, "Write a trace of some steps to the run's profile/ folder.")
+    profile: bool = setting(False, "Print where some steps' time went, and write their trace to profile/.")
     profile_step_start: int = setting(10, "The first step traced.", least=1)
     profile_step_end: int = setting(12, "The last step traced.", least=1)
     profile_ranks: tuple[int, ...] = setting((0,), "The ranks traced.")

@@ -113,6 +113,11 @@ def stamp(path: Path) -> tuple[str, int, int]:
     return str(path), status.st_size, status.st_mtime_ns
 
 
+def short_name(checkpoint: str) -> str:
+    """Such as RUN/checkpoints/step_9. Clients and reports need not know the folders above."""
+    return "/".join(Path(checkpoint).parts[-3:])
+
+
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddle_embodied"
     return Path(os.environ.get("PADDLE_EMBODIED_CACHE") or default).expanduser()

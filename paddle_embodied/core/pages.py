@@ -5,7 +5,7 @@ import csv
 import functools
 import io
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,30 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def plot(title: str, *curves: np.ndarray, labels: Sequence[str] = (), marks: Sequence[int] = ()) -> dict[str, str]:
-    """One small chart of values by step. The first curve is solid and the second dashed. `marks` get upright lines.
+    """One small chart of values by step. The first curve is solid and the second dashed. `marks` get upright lines."""
 
-    The title becomes the page's caption, so Matplotlib never reads a user's text as a formula or lacks its glyphs.
-    """
+    def draw(axes: Any) -> None:
+        for curve, line_style in zip(curves, itertools.cycle(_LINE_STYLES)):
+            axes.plot(curve, marker="." if len(curve) == 1 else "", **line_style)
+        axes.vlines(marks, 0, 1, transform=axes.get_xaxis_transform(), colors="#d8dde6", linewidth=0.6, zorder=0)
+
+    return _chart(title, draw, labels)
+
+
+def plot_runs(title: str, runs: Sequence[Sequence[tuple[int, float]]]) -> dict[str, str]:
+    """Each run's steps and values, numbered from 1. A long curve is averaged down to 200 points."""
+
+    def draw(axes: Any) -> None:
+        for points in runs:
+            parts = np.array_split(np.array(points, float), min(200, len(points))) if points else []
+            steps, values = np.reshape([part.mean(0) for part in parts], (-1, 2)).T
+            axes.plot(steps, values, marker="." if len(steps) < 20 else "")
+
+    return _chart(title, draw, [str(number + 1) for number in range(len(runs))])
+
+
+def _chart(title: str, draw: Callable[[Any], None], labels: Sequence[str]) -> dict[str, str]:
+    """The title is the page's caption, so Matplotlib never reads a user's text as a formula or lacks its glyphs."""
     from matplotlib import style, ticker  # slow to import, and a client's install does not have it
     from matplotlib.figure import Figure
 
@@ -49,9 +69,7 @@ def plot(title: str, *curves: np.ndarray, labels: Sequence[str] = (), marks: Seq
     with style.context(["default", _PLOT_STYLE]):  # whatever the user's matplotlibrc says
         figure = Figure(figsize=(3.4, 1.7))
         axes = figure.add_axes((0.18, 0.24, 0.79, 0.66), xlabel="step")
-        for curve, line_style in zip(curves, itertools.cycle(_LINE_STYLES)):
-            axes.plot(curve, marker="." if len(curve) == 1 else "", **line_style)
-        axes.vlines(marks, 0, 1, transform=axes.get_xaxis_transform(), colors="#d8dde6", linewidth=0.6, zorder=0)
+        draw(axes)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
         axes.yaxis.set_major_locator(ticker.MaxNLocator(4))
         if labels:

@@ -12,6 +12,7 @@ import numpy as np
 from paddle_embodied.core.config import ReaderConfig
 from paddle_embodied.core.errors import UserError, brief, require, unknown
 from paddle_embodied.core.sample import Robot, is_wrist_camera
+from paddle_embodied.data.clips import Clip
 from paddle_embodied.data.dimensions import Dimensions, find_dimensions
 from paddle_embodied.data.reader import Reader
 
@@ -61,6 +62,12 @@ class Episode:
     def views(self, indices: Sequence[int]) -> dict[str, np.ndarray]:
         """The `frames` of every camera."""
         return {camera: self.frames(camera, indices) for camera in self.dataset.cameras}
+
+    def clip(self, camera: str) -> Clip | None:
+        """Its frames in a video file, unless they are elsewhere or the settings change them."""
+        config = self.dataset.config
+        is_as_stored = (self._stride, config.flip, config.color_order) == (1, "none", "rgb")
+        return self._reader.clip(self.id, self.dataset.stored_name(camera)) if is_as_stored else None
 
     def frames(self, camera: str, indices: Sequence[int]) -> np.ndarray:
         """uint8 RGB [len(indices), H, W, 3], decoded in one pass whatever the order."""

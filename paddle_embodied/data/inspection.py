@@ -1,6 +1,6 @@
 """Describes a dataset, and finds all its faults at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +68,31 @@ def inspect_dataset(scan: DatasetScan) -> dict[str, Any]:
         "action_keys": dataset.action_keys,
         "instructions": scan.instructions,
         "ranges": ranges,
+        "by_episode": _by_episode(scan, faults),
         "warnings": warnings + oddities,
         "problems": problems + [f"{message} (episodes {brief(ids)})" for message, ids in faults.items()],
         "broken_episodes": sorted(set(dataset.episode_ids) - set(scan.episode_ids) | set().union(*faults.values())),
         "excluded_episodes": sorted(dataset.config.exclude_episodes),
     }
+
+
+def _by_episode(scan: DatasetScan, video_faults: Mapping[str, list[int]]) -> list[dict[str, Any]]:
+    """`idle` is the share of steps at which the action stays, and `largest_jump` a share of its dimension's range."""
+    faults = {id: message for message, ids in {**video_faults, **scan.problems}.items() for id in ids}
+    actions = {id: scan.rows("actions", id) for id in scan.episode_ids}
+    ends = [row for rows in actions.values() if rows is not None for row in (rows.min(0), rows.max(0))]
+    span = np.maximum(np.ptp(np.array(ends, np.float64), axis=0), 1e-12) if ends else 1
+    table = []
+    for id, length in scan.dataset.lengths.items():
+        row: dict[str, Any] = {"episode": id, "frames": length, "idle": None, "largest_jump": None, "instruction": ""}
+        if id in actions:
+            row["instruction"] = scan.instructions[np.asarray(scan.rows("tasks", id))[0, 0]]
+        if (rows := actions.get(id)) is not None and length > 1:
+            jumps = (np.abs(np.diff(rows.astype(np.float64), axis=0)) / span).max(1)
+            idle = np.mean(jumps <= scan.dataset.config.idle_tolerance)
+            row |= {"idle": round(float(idle), 2), "largest_jump": round(float(jumps.max()), 2)}
+        table.append(row | {"fault": faults.get(id, "")})
+    return table
 
 
 def _look_at_video(dataset: Dataset, episodes: Sequence[int]) -> tuple[dict[str, list[int]], list[str]]:
@@ -109,21 +129,37 @@ def _look_at_video(dataset: Dataset, episodes: Sequence[int]) -> tuple[dict[str,
 
 
 def write_preview(
-    scan: DatasetScan, report: dict[str, Any], folder: Path, as_seen: Callable[[Sample], Sample] | None
+    folder: Path, whole: dict[str, Any], datasets: Sequence[tuple[DatasetScan, dict[str, Any], Any]]
 ) -> None:
-    """report.html, with contact sheets and action plots. `as_seen` applies a model's transforms to each step."""
+    """report.html, with contact sheets and action plots. Each dataset comes with its report and its `as_seen`."""
     folder.mkdir(parents=True, exist_ok=True)
-    sections: list[dict[str, Any]] = [
-        {"heading": key.title(), "lines": report[key] or ["None."]} for key in ("problems", "warnings")
-    ]
+    sections = _findings(whole)
+    for number, (scan, report, as_seen) in enumerate(datasets):
+        if len(datasets) > 1:
+            sections += _findings(report, f" of {scan.dataset.name}")
+        sections += _episodes(scan, folder, f"dataset-{number}-" * (len(datasets) > 1), as_seen)
+        sections.append({"heading": f"Every episode of {scan.dataset.name}", "table": report["by_episode"]})
+    write_page(folder / "report.html", brief((scan.dataset.name for scan, _, _ in datasets), 4), sections)
+
+
+def _findings(report: dict[str, Any], whose: str = "") -> list[dict[str, Any]]:
+    return [{"heading": key.title() + whose, "lines": report[key] or ["None."]} for key in ("problems", "warnings")]
+
+
+def _episodes(
+    scan: DatasetScan, folder: Path, prefix: str, as_seen: Callable[[Sample], Sample] | None
+) -> list[dict[str, Any]]:
+    """`as_seen` applies a model's transforms to each step."""
+    sections = []
     for id in _spread(scan.episode_ids, SHOWN_EPISODES):
         episode, media = scan.dataset.episode(id), []
         steps = _spread(range(len(episode)), LOOKED_AT_FRAMES)
         for number, camera in enumerate(scan.dataset.cameras):
             frames = episode.frames(camera, steps)
             shown = as_seen(Sample({camera: frames})).images[camera] if as_seen else frames
-            _write_sheet(folder / f"episode-{id}-camera-{number}.png", shown)
-            media.append((f"episode-{id}-camera-{number}.png", f"{camera}, frames {brief(steps)}"))
+            file = f"{prefix}episode-{id}-camera-{number}.png"
+            _write_sheet(folder / file, shown)
+            media.append((file, f"{camera}, frames {brief(steps)}"))
         actions = episode.actions
         if as_seen and actions is not None:
             states = [None] * len(actions) if episode.states is None else episode.states[:, None]
@@ -138,7 +174,7 @@ def write_preview(
             names = range(actions.shape[1]) if as_seen else scan.dataset.dimensions("action").names
             charts = [plot(f"action {name}", curve) for name, curve in zip(names, actions.T, strict=True)]
         sections.append({"heading": f"Episode {id}: {episode.instruction}", "media": media, "plots": charts})
-    write_page(folder / "report.html", scan.dataset.name, sections)
+    return sections
 
 
 def _write_sheet(path: Path, frames: np.ndarray) -> None:

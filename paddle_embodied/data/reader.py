@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_embodied.core.errors import UserError, require
+from paddle_embodied.data.clips import Clip
 
 EXAMPLE = " For example, "  # warnings that are the same up to these words are reported once, with their episodes
 MOST_FPS = 1e6
@@ -84,6 +85,10 @@ class Reader(abc.ABC):
     def decoded_together(self, episode: int, camera: str, index: int) -> range:
         """The frames that decoding `index` passes through or could cheaply go on to."""
         return range(index, index + 1)
+
+    def clip(self, episode: int, camera: str) -> Clip | None:
+        """Where the frames lie, if they are a video's own."""
+        return None
 
     def check(self, episode: int, cameras: Sequence[str]) -> list[str]:
         """Raises a `UserError` if the cameras cannot serve every frame; returns warnings. It decodes little."""

@@ -25,9 +25,15 @@ def _explained(path: Path) -> Iterator[None]:
         raise UserError(f"{why_unreadable(path, error)}.") from None
 
 
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    with _explained(path), av.open(str(path), options=_OPTIONS) as container:
+        yield container
+
+
 def holds_depth(path: Path) -> bool:
     """One channel of more than 8 bits."""
-    with _explained(path), av.open(str(path), options=_OPTIONS) as container:
+    with opened(path) as container:
         return _is_deep_grey(container.streams.video[0])
 
 
@@ -41,7 +47,7 @@ class VideoIndex:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _explained(path), av.open(str(path), options=_OPTIONS) as container:
+        with opened(path) as container:
             stream = container.streams.video[0]
             packets = [
                 (packet.dts if packet.pts is None else packet.pts, packet.is_keyframe)

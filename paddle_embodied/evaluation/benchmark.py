@@ -121,6 +121,10 @@ class Benchmark(abc.ABC, Generic[Chosen]):
     @abc.abstractmethod
     def step(self, action: np.ndarray) -> Status: ...
 
+    def expert_action(self) -> np.ndarray:
+        """What a scripted expert would do now, for `--takeover`."""
+        raise UserError("This benchmark has no expert. Leave --takeover out.")
+
     def details(self) -> dict[str, Any]:
         """More for the episode's row of results.jsonl."""
         return {}

@@ -16,9 +16,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from paddle_embodied.core.errors import UserError, unknown
+from paddle_embodied.core.errors import UserError, require, unknown
 from paddle_embodied.core.processes import die_with_parent
 from paddle_embodied.core.settings import setting
+from paddle_embodied.data.takes import Take
 from paddle_embodied.evaluation.benchmark import Benchmark, TrainedRobot
 from paddle_embodied.evaluation.catalog import choose_tasks, make_benchmark
 from paddle_embodied.evaluation.results import Results, Row
@@ -75,9 +76,10 @@ class Effort:
 
     tasks: tuple[str, ...] = setting((), "Comma-separated. Unset: the benchmark's usual ones.")
     episodes: int | None = setting(None, "For each task. Unset: the benchmark's usual number.", least=1)
-    videos: int = setting(2, "Episodes of each task to film.", least=0)
+    videos: int = setting(2, "Episodes of each task to film, failures first.", least=0)
     workers: int = setting(1, "Simulators at once.", least=1, most=64)
     episode_timeout: float = setting(1800.0, "Seconds after which an episode counts as stuck.", least=0.1)
+    record: str | None = setting(None, "A folder that gets each episode, as a LeRobot dataset.")
 
 
 def _failure(reason: str, detail: str) -> Row:
@@ -88,11 +90,13 @@ def _simulate(pipe: Connection, world: Benchmark, protocol: Protocol, endpoint: 
     die_with_parent()
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
-            task, episode, video = pipe.recv()
+            task, episode, video, films_success, scratch = pipe.recv()
             try:
                 world.start(task, episode, protocol.seed)
                 with PolicyClient(*endpoint) as client:
-                    pipe.send(play(world, PolicyAdapter(client, protocol), task, episode, video))
+                    take = scratch and Take(scratch, world.fps)
+                    outcome = play(world, PolicyAdapter(client, protocol), task, episode, video, films_success, take)
+                    pipe.send(outcome | ({"taken": take.finish(outcome["success"])} if take else {}))
             except UserError as error:  # it would end every episode alike
                 pipe.send(str(error))
             except Exception:
@@ -106,7 +110,7 @@ class _Simulator:
         self.arguments = arguments
         self.process: Any = None
 
-    def run(self, task: str, episode: int, video: Path | None, timeout: float) -> Row:
+    def run(self, job: tuple, timeout: float) -> Row:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, theirs = context.Pipe()
@@ -114,7 +118,7 @@ class _Simulator:
             self.process.start()
             theirs.close()
         try:
-            self.pipe.send((task, episode, video))
+            self.pipe.send(job)
             outcome = (
                 self.pipe.recv() if self.pipe.poll(timeout) else _failure("episode_timeout", f"over {timeout:g} s")
             )
@@ -148,16 +152,31 @@ def evaluate(endpoint: Endpoint, protocol: Protocol, effort: Effort, folder: Pat
             raise unknown("task in --instructions:", task, world.tasks())
     if checkpoint := client.metadata.get("checkpoint"):
         notes = [f"The checkpoint is {checkpoint}.", *notes]
-    results = Results(folder, protocol, str(client.metadata.get("weights")), world.rule_version, notes)
+    served = {key: client.metadata.get(key) for key in ("checkpoint", "denoising_steps", "overridden")}
+    results = Results(folder, protocol, str(client.metadata.get("weights")), world.rule_version, notes, served)
     done = results.keep_finished(tasks)
     if world.run_own_evaluator(tasks, effort, endpoint, results):
         return results
     wanted = [(task, episode) for task in tasks for episode in range(effort.episodes or world.episodes)]
-    _run_all([item for item in wanted if item not in done], (world, protocol, endpoint), effort, results)
+    with contextlib.ExitStack() as stack:
+        recording = None
+        if effort.record:
+            from paddle_embodied.data.recording import Recording
+
+            require(
+                not done or Path(effort.record).expanduser().exists(),
+                f"{folder} holds episodes that were not recorded. To record them, choose another --output-dir.",
+            )
+            robot = client.metadata["robots"][adapter.embodiment]
+            recording = Recording(effort.record, world.fps, adapter.embodiment, robot)
+            stack.callback(recording.close)
+        _run_all([item for item in wanted if item not in done], (world, protocol, endpoint), effort, results, recording)
     return results
 
 
-def _run_all(episodes: Sequence[tuple[str, int]], arguments: tuple, effort: Effort, results: Results) -> None:
+def _run_all(
+    episodes: Sequence[tuple[str, int]], arguments: tuple, effort: Effort, results: Results, recording: Any
+) -> None:
     waiting, lock, ending = collections.deque(episodes), threading.Lock(), threading.Event()
     simulators = [_Simulator(*arguments) for _ in range(effort.workers)]
 
@@ -167,14 +186,17 @@ def _run_all(episodes: Sequence[tuple[str, int]], arguments: tuple, effort: Effo
                 if not waiting:
                     return
                 task, episode = waiting.popleft()
-            video = results.video(task, episode) if episode < effort.videos else None
-            outcome = simulator.run(task, episode, video, effort.episode_timeout)
+                filming = results.filming(task, episode, effort.videos)
+            scratch = recording and recording.scratch / str(simulators.index(simulator))
+            outcome = simulator.run((task, episode, *filming, scratch), effort.episode_timeout)
             with lock:
                 if ending.is_set():
                     return
                 if "error" in outcome:
                     logging.getLogger(__name__).warning(f"{task}, episode {episode}: {outcome['error'].strip()}")
-                results.add(task, episode, outcome)
+                if taken := outcome.pop("taken", None):
+                    recording.add(taken)
+                results.add(task, episode, outcome, effort.videos)
                 progress.update()
 
     pool = concurrent.futures.ThreadPoolExecutor(effort.workers)

@@ -1,112 +1,101 @@
-"""Compares a policy's actions with recorded ones, for a robot that has no simulator."""
+"""Reports how a policy's actions compare with recorded ones, for a robot that has no simulator."""
 
+import itertools
 import json
 import logging
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+from PIL import Image
 
 from paddle_embodied.core.files import read_json, write_json
 from paddle_embodied.core.pages import plot, write_csv, write_page
-from paddle_embodied.evaluation.benchmark import Observation
-from paddle_embodied.evaluation.rollout import PolicyAdapter
+from paddle_embodied.evaluation.diagnosis import PROBED_MOMENTS, Diagnosis, deviations, diagnose
+from paddle_embodied.evaluation.replaying import Replay, Trial, replay
 
-MAX_PLOTTED_EPISODES = 8  # of each dataset
-
-
-_RECORD = "open_loop.json"
-_FILES = (_RECORD, "results.jsonl", "summary.csv", "report.html")
-
-
-class Comparison(NamedTuple):
-    adapter: PolicyAdapter
-    dataset: Any
-    episodes: Sequence[int]
-    name: str  # of the dataset
-    kind: str  # of the episodes, such as "held-out episodes"
+MAX_PLOTTED_EPISODES, WORST_MOMENTS = 8, 4  # of each dataset
+_SHOWN_SIZE = (320, 240)
+_RECORD, _FRAMES = "open_loop.json", "worst_moments"
+_FILES = (_RECORD, "results.jsonl", "summary.csv", "report.html", _FRAMES)
+Section = dict[str, Any]
 
 
-class Prediction(NamedTuple):
-    actions: np.ndarray  # one for each step of the episode
-    chunk_starts: list[int]
+def _row(trial: Trial, item: Replay) -> dict[str, Any]:
+    episode = item.episode
+    errors = {
+        "mean_absolute_error": item.errors.mean(),
+        "mean_squared_error": np.square(item.errors).mean(),
+        "error_of_a_constant": np.abs(episode.actions - np.median(episode.actions, axis=0)).mean(),
+        "error_of_holding_still": item.holding_errors.mean(),
+    }
+    row = {"dataset": trial.name, "episode": episode.id, "task": episode.instruction, "steps": len(episode)}
+    return row | {key: float(f"{value:.5g}") for key, value in errors.items()}
 
 
-def predict_episode(adapter: PolicyAdapter, episode: Any) -> Prediction:
-    """Where each chunk starts, the policy sees what was recorded up to there."""
-    adapter.policy.reset(adapter.protocol.seed)
-    chunks, starts, previous, step = [], [], -1, 0
-    replan_steps = None if adapter.streams else adapter.protocol.replan_steps
-    states = np.zeros((len(episode), 0)) if episode.states is None else episode.states
-    while step < len(episode):
-        seen = adapter.lookback.gather(step, episode.views, lambda steps: states[steps], previous)
-        recorded = Observation(seen["images"], seen["state"], episode.instructions[step])
-        adapter.check(recorded, episode.actions.shape[1])
-        chunks.append(adapter.plan(seen | adapter.translate(recorded, ""))[:replan_steps])
-        starts.append(step)
-        previous, step = step, step + len(chunks[-1])
-    return Prediction(np.concatenate(chunks)[: len(episode)], starts)
-
-
-def _poses(episode: Any, dataset: Any) -> np.ndarray:
-    """At each step, the action that commands the present pose: from the state if it has the action's joints, and else
-    the action before."""
-    actions, states = episode.actions, episode.states
-    state_names, action_names = dataset.joint_names("state"), dataset.joint_names("action")
-    if action_names and set(action_names) <= set(state_names):
-        return states[:, [state_names.index(name) for name in action_names]]
-    if states is not None and states.shape == actions.shape:
-        return states
-    return np.concatenate([actions[:1], actions[:-1]])
-
-
-def holding_errors(episode: Any, dataset: Any, chunk_starts: Sequence[int]) -> np.ndarray:
-    """Of a policy that stands still in each chunk. That is the pose if actions are targets, and zero if they are moves.
-    Nothing says which they are, so the one that fits the recording better counts."""
-    starts = np.repeat(chunk_starts, np.diff([*chunk_starts, len(episode)]))
-    return min(np.abs(episode.actions - _poses(episode, dataset)[starts]), np.abs(episode.actions), key=np.mean)
-
-
-def _score(comparison: Comparison) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """A row for each episode, and the report's sections."""
-    rows: list[dict[str, Any]] = []
-    sections: list[dict[str, Any]] = []
-    for id in tqdm(comparison.episodes, unit="episode", disable=None):
-        episode = comparison.dataset.episode(id)
-        predicted, starts = predict_episode(comparison.adapter, episode)
-        recorded, holding = episode.actions, holding_errors(episode, comparison.dataset, starts)
-        errors = {
-            "mean_absolute_error": np.abs(predicted - recorded).mean(),
-            "mean_squared_error": np.square(predicted - recorded).mean(),
-            "error_of_a_constant": np.abs(recorded - np.median(recorded, axis=0)).mean(),
-            "error_of_holding_still": holding.mean(),
-        }
-        rows.append(
-            {"dataset": comparison.name, "episode": id, "task": episode.instruction, "steps": len(episode)}
-            | {k: float(f"{v:.5g}") for k, v in errors.items()}
-        )
-        if len(sections) < MAX_PLOTTED_EPISODES:
-            names = comparison.dataset.joint_names("action") or [f"action {dim}" for dim in range(recorded.shape[1])]
-            charts = []
-            for name, real, ours, held in zip(names, recorded.T, predicted.T, holding.T, strict=True):
-                caption = f"{name}: error {np.abs(ours - real).mean():.3g}, holding still {held.mean():.3g}"
-                charts.append(plot(caption, real, ours, labels=("recorded", "predicted"), marks=starts))
-            sections.append({"heading": f"{comparison.name}, episode {id}: {episode.instruction}", "plots": charts})
-    return rows, sections
-
-
-def _headline(comparison: Comparison, rows: Sequence[dict[str, Any]]) -> str:
+def _headline(trial: Trial, rows: Sequence[dict[str, Any]]) -> str:
     keys = ("mean_absolute_error", "error_of_a_constant", "error_of_holding_still")
     error, constant, holding = (np.mean([row[key] for row in rows]) for key in keys)
-    where = f"{len(rows)} {comparison.kind} of {comparison.name}"
+    where = f"{len(rows)} {trial.kind} of {trial.name}"
     figures = f"the best constant action gives {constant:.4g}, and holding still {holding:.4g}"
     verdict = ""
     if 0 < holding <= error:
         verdict = f". The policy's error is {error / holding:.1f} times that of holding still"
     return f"Mean absolute error: {error:.4g} on {where}; {figures}{verdict}"
+
+
+def _joints(trial: Trial, replays: Sequence[Replay]) -> Sequence[str]:
+    return trial.dataset.joint_names("action") or [f"action {dim}" for dim in range(replays[0].predicted.shape[1])]
+
+
+def _dependence(trial: Trial, diagnosis: Diagnosis) -> Section:
+    how = (
+        f"At {PROBED_MOMENTS} moments, one input at a time is swapped for another moment's. The change in the actions "
+        "is a share of their deviation. The prompt is tried only if the data has several."
+    )
+    table = [{"input": name, "change": f"{change:.1%}"} for name, change in diagnosis.dependence.items()]
+    return {"heading": f"{trial.name}: what the policy depends on", "lines": [how], "table": table}
+
+
+def _by_step(trial: Trial, replays: Sequence[Replay]) -> Section:
+    def mean_curve(errors: str) -> np.ndarray:
+        chunks = [getattr(item, errors)[chunk].mean(1) for item in replays for chunk in item.chunks]
+        return np.nanmean(list(itertools.zip_longest(*chunks, fillvalue=np.nan)), axis=1)
+
+    curves = mean_curve("errors"), mean_curve("holding_errors")
+    chart = plot("Mean absolute error", *curves, labels=("policy", "holding still"))
+    return {"heading": f"{trial.name}: the error by step in the chunk", "plots": [chart]}
+
+
+def _worst_moments(trial: Trial, replays: Sequence[Replay], folder: Path, number: int) -> Section:
+    scale, joints, lines, media = deviations(replays), _joints(trial, replays), [], []
+    chunks = [(item, chunk) for item in replays for chunk in item.chunks]
+    chunks.sort(key=lambda pair: -(pair[0].errors[pair[1]] / scale).mean())
+    for rank, (item, chunk) in enumerate(chunks[:WORST_MOMENTS]):
+        errors, where = item.errors[chunk].mean(0), f"Episode {item.episode.id}, step {chunk.start}"
+        worst = int(np.argmax(errors / scale))
+        lines.append(f"{where}: {joints[worst]} is off by {errors[worst]:.3g} over the chunk.")
+        for place, (camera, frames) in enumerate(item.episode.views([chunk.start]).items()):
+            file, image = f"{_FRAMES}/{number}-{rank}-{place}.jpg", Image.fromarray(frames[0])
+            (folder / _FRAMES).mkdir(exist_ok=True)
+            image.thumbnail(_SHOWN_SIZE)
+            image.save(folder / file, quality=90)
+            media.append((file, f"{where}: {camera}"))
+    return {"heading": f"{trial.name}: the worst moments", "lines": lines, "media": media}
+
+
+def _episode_plots(trial: Trial, item: Replay) -> Section:
+    episode, charts = item.episode, []
+    for dim, name in enumerate(_joints(trial, [item])):
+        caption = (
+            f"{name}: error {item.errors[:, dim].mean():.3g}, holding still {item.holding_errors[:, dim].mean():.3g}"
+        )
+        curves = episode.actions[:, dim], item.predicted[:, dim]
+        charts.append(plot(caption, *curves, labels=("recorded", "predicted"), marks=item.chunk_starts))
+    return {"heading": f"{trial.name}, episode {episode.id}: {episode.instruction}", "plots": charts}
 
 
 def _set_aside_report(folder: Path, weights: str) -> None:
@@ -120,29 +109,32 @@ def _set_aside_report(folder: Path, weights: str) -> None:
         for file in files:
             file.rename(kept / file.name)
         logging.getLogger(__name__).info(f"{folder} held the report of another policy, which is now in {kept.name}.")
+    shutil.rmtree(folder / _FRAMES, ignore_errors=True)
 
 
-def evaluate_open_loop(comparisons: Sequence[Comparison], folder: Path) -> list[str]:
+def evaluate_open_loop(trials: Sequence[Trial], folder: Path) -> list[str]:
     """Writes results.jsonl, summary.csv and report.html. Each dataset has its own headline, as units may differ."""
-    policy = comparisons[0].adapter.policy
+    policy, replayed = trials[0].adapter.policy, list(map(replay, trials))
+    diagnoses = list(map(diagnose, trials, replayed))
+    _set_aside_report(folder, policy.metadata["weights"])
     record = {"checkpoint": policy.checkpoint, "weights": policy.metadata["weights"]}
+    by_dataset = {trial.name: vars(diagnosis) for trial, diagnosis in zip(trials, diagnoses, strict=True)}
+    write_json(folder / _RECORD, record | {"datasets": by_dataset})
     rows, sections, headlines = [], [], []
-    for comparison in comparisons:
-        scored, plotted = _score(comparison)
-        rows += scored
-        sections += plotted
-        headlines.append(_headline(comparison, scored))
-    _set_aside_report(folder, record["weights"])
-    write_json(folder / _RECORD, record)
+    for number, (trial, replays, diagnosis) in enumerate(zip(trials, replayed, diagnoses, strict=True)):
+        own = [_row(trial, item) for item in replays]
+        rows += own
+        headlines += [_headline(trial, own), *diagnosis.findings]
+        sections += [
+            _dependence(trial, diagnosis),
+            _by_step(trial, replays),
+            _worst_moments(trial, replays, folder, number),
+        ]
+        sections += [_episode_plots(trial, item) for item in replays[:MAX_PLOTTED_EPISODES]]
     write_csv(folder / "summary.csv", rows)
     (folder / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    overview = {
-        "lines": [
-            *headlines,
-            f"The checkpoint is {policy.checkpoint}.",
-            "Grey lines in the plots mark where a chunk starts.",
-        ],
-        "table": rows,
-    }
-    write_page(folder / "report.html", "Open-loop evaluation", [overview, *sections])
+    notes = [f"The checkpoint is {policy.checkpoint}.", "Grey lines in the plots mark where a chunk starts."]
+    write_page(
+        folder / "report.html", "Open-loop evaluation", [{"lines": [*headlines, *notes], "table": rows}, *sections]
+    )
     return headlines

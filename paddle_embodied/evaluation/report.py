@@ -29,6 +29,13 @@ def _summary(task: str, rows: Sequence[Row]) -> Row:
     )
 
 
+def _takeovers(rows: Sequence[Row]) -> list[str]:
+    if not any("expert_steps" in row for row in rows):
+        return []
+    share = sum(row.get("expert_steps", 0) for row in rows) / max(1, sum(row["steps"] for row in rows))
+    return [f"That is not the policy's own rate: the expert played {share:.0%} of the steps."]
+
+
 def _chains(rows: Sequence[Row]) -> list[str]:
     """CALVIN's figures."""
     if not any("completed" in row for row in rows):
@@ -70,6 +77,7 @@ def write_report(results: Results) -> list[str]:
     headline = [
         f"Success rate: {total['success_rate']:.1%} ({total['successes']} of {total['episodes']} episodes, "
         f"95% interval {total['wilson_low']:.0%} to {total['wilson_high']:.0%})",
+        *_takeovers(rows),
         *_chains(rows),
         *_score(rows),
         *_jumps(rows),
@@ -77,7 +85,10 @@ def write_report(results: Results) -> list[str]:
     errors = [f"{row['task']}, episode {row['episode']}: {row['error']}" for row in rows if "error" in row]
     if errors:
         headline.append(f"{len(errors)} episodes crashed or stuck. The same command tries them again.")
-    videos = [(row["video"], f"{row['task']}: {row['failure'] or 'success'}") for row in rows if row["video"]]
+    filmed = sorted((row for row in rows if row["video"]), key=lambda row: row["success"])
+    videos = [
+        (row["video"], f"{row['task']}, episode {row['episode']}: {row['failure'] or 'success'}") for row in filmed
+    ]
     sections: list[Row] = [{"lines": [*headline, *results.notes], "table": table}]
     if videos:
         sections.append({"heading": "Replays", "media": videos})

@@ -13,12 +13,15 @@ import numpy as np
 from paddle_embodied.core.errors import brief, require, unknown
 from paddle_embodied.core.sample import seeded
 from paddle_embodied.core.settings import build, setting
+from paddle_embodied.data.takes import Take, Tick
 from paddle_embodied.evaluation.benchmark import Benchmark, Observation, Status, TrainedRobot
 from paddle_embodied.evaluation.playback import Chunk, Chunking, Playback
 from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.serving.history import History, Lookback
 from paddle_embodied.serving.keys import pair_cameras
 from paddle_embodied.transforms.encoding import write_video
+
+TAKEOVER_STEPS = 10  # that the expert keeps control for
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Protocol:
     embodiment: str | None = setting(None, "Which of the policy's robots this is.")
     delay_steps: int = setting(0, "Steps that the simulator runs on while each chunk is computed.", least=0)
     chunking: Chunking = setting("blocking", "What the robot does meanwhile. See `playback.Playback`.")
+    takeover: float | None = setting(None, "The expert takes over where an action is this far from its own.", least=0)
 
     def __post_init__(self) -> None:
         require(
@@ -81,6 +85,10 @@ class PolicyAdapter:
             "This policy needs a frame after each action of a whole chunk. Leave --delay-steps and --chunking out.",
         )
         require(
+            not self.streams or protocol.takeover is None,
+            "This policy remembers whole chunks as carried out. Leave --takeover out.",
+        )
+        require(
             protocol.chunking != "rtc" or policy.metadata.get("real_time_chunking"),
             "This policy cannot continue a chunk, so there is no --chunking rtc for it. Use async.",
         )
@@ -124,25 +132,37 @@ def episode_seed(protocol: Protocol, task: str, episode: int) -> int:
     return int(seeded(protocol.seed, task, episode).integers(2**31))
 
 
-def play(world: Benchmark, adapter: PolicyAdapter, task: str, episode: int, video: Path | None) -> dict[str, Any]:
+def play(
+    world: Benchmark,
+    adapter: PolicyAdapter,
+    task: str,
+    episode: int,
+    video: Path | None,
+    films_success: bool = True,
+    take: Take | None = None,
+) -> dict[str, Any]:
     """Runs an episode that has been started, and returns its outcome. The video has a frame for each observation."""
-    seed = episode_seed(adapter.protocol, task, episode)
+    protocol, seed = adapter.protocol, episode_seed(adapter.protocol, task, episode)
     limit = world.options.max_steps or world.step_limit(task)
     # A streaming policy remembers its whole chunk as executed, so all of it must run.
-    replan_steps = None if adapter.streams else adapter.protocol.replan_steps or world.replan_steps
+    replan_steps = None if adapter.streams else protocol.replan_steps or world.replan_steps
     endings = (Status.FAILURE, Status.SUCCESS) if world.stops_at_success else (Status.FAILURE,)
-    history, sees_all = History(adapter.policy), adapter.lookback.watches_every_step
+    history, sees_all = History(adapter.policy), adapter.lookback.watches_every_step or take is not None
     frames, latencies = [], []
 
     def ask(previous: np.ndarray | None) -> Chunk:
         started = time.perf_counter()
         predicted = adapter.plan(history.observation(), previous)
         latencies.append(time.perf_counter() - started)
-        return Chunk(predicted, world.prepare_chunk(np.array(predicted, np.float64)))
+        prepared = world.prepare_chunk(np.array(predicted, np.float64))
+        require(
+            take is None or np.array_equal(predicted, prepared),
+            "This benchmark plays other actions than the policy gives, so they cannot be recorded. Leave --record out.",
+        )
+        return Chunk(predicted, prepared)
 
-    protocol = adapter.protocol
     playback = Playback(ask, world.waiting_action, replan_steps, protocol.delay_steps, protocol.chunking)
-    steps, status = 0, Status.NEW_INSTRUCTION
+    supervisor, steps, status = _Supervisor(world, playback, protocol.takeover), 0, Status.NEW_INSTRUCTION
     while steps < limit and status not in endings:
         if status == Status.NEW_INSTRUCTION:
             adapter.policy.reset(seed + steps)
@@ -151,12 +171,16 @@ def play(world: Benchmark, adapter: PolicyAdapter, task: str, episode: int, vide
         if playback.asks_now or sees_all:
             seen = world.observe()
             adapter.check(seen, world.action_dim)
-            history.add(adapter.translate(seen, task))
+            history.add(shown := adapter.translate(seen, task))
             if video:
                 frames.append(world.picture(seen))
-        status = world.step(playback.next_action())
+        calls = len(latencies)
+        action, is_experts = supervisor.next_action()
+        if take:
+            take.add(Tick.of(shown, action, steps / world.fps, sum(latencies[calls:]), is_experts))
+        status = world.step(action)
         steps += 1
-    if video:
+    if video and (films_success or status != Status.SUCCESS):
         fps = world.fps if sees_all else world.fps / (replan_steps or 1)
         write_video(video, [*frames, world.picture(world.observe())], min(30, fps))
     return {
@@ -166,5 +190,25 @@ def play(world: Benchmark, adapter: PolicyAdapter, task: str, episode: int, vide
         "inference_ms": round(1000 * statistics.fmean(latencies or [0]), 1),
         "seam_jumps": [len(playback.seam_jumps), round(sum(playback.seam_jumps), 6)],  # their number and their sum
         "inner_jumps": [len(playback.inner_jumps), round(sum(playback.inner_jumps), 6)],
+        **({} if protocol.takeover is None else {"expert_steps": supervisor.expert_steps}),
         **world.details(),
     }
+
+
+class _Supervisor:
+    """Lets the benchmark's expert step in, as a person would, when the policy goes wrong."""
+
+    def __init__(self, world: Benchmark, playback: Playback, tolerance: float | None) -> None:
+        self.world, self.playback, self.tolerance = world, playback, tolerance
+        self.expert_steps = self._steps_left = 0
+
+    def next_action(self) -> tuple[np.ndarray, bool]:
+        """And whether it is the expert's."""
+        if not self._steps_left:
+            action = self.playback.next_action()
+            if self.tolerance is None or np.abs(action - self.world.expert_action()).max() <= self.tolerance:
+                return action, False
+            self.playback.restart()
+            self._steps_left = TAKEOVER_STEPS
+        self._steps_left, self.expert_steps = self._steps_left - 1, self.expert_steps + 1
+        return self.world.expert_action(), True

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import paddle
 from paddle_embodied.core import advantage
 from paddle_embodied.core.chunking import Steering
 from paddle_embodied.core.errors import UserError, require
-from paddle_embodied.core.files import digest
+from paddle_embodied.core.files import digest, short_name
 from paddle_embodied.core.model import Model, Offers
 from paddle_embodied.core.processors import CoTrainingProcessor
 from paddle_embodied.core.sample import Draw, Robot, Sample
@@ -91,8 +90,9 @@ class PolicyRunner:
             "real_time_chunking": self.chunking.describe() if self.chunking else None,
             "robots": {name: self._described(robot) for name, robot in self.family.robots.items()},
             "embodiment": self.embodiment,
-            "checkpoint": "/".join(Path(self.checkpoint).parts[-3:]),  # clients need not know the server's folders
+            "checkpoint": short_name(self.checkpoint),
             "weights": self._fingerprint(),
+            "overridden": sorted(self.overrides or ()),  # the model's settings that are not the checkpoint's
         }
 
     def _described(self, robot: Robot) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class PolicyServer:
 
     async def _serve(self) -> None:
         abilities = {"protocol_version": PROTOCOL_VERSION, "takes_jpeg": True, "max_batch": self.batcher.max_batch}
-        greeting = wire.pack({**abilities, **self.runner.metadata})
+        greeting = wire.pack({**abilities, **self.runner.metadata, "default_prompt": self.default_prompt})
         quiet = logging.getLogger(f"{__name__}.sockets")
         quiet.setLevel(logging.CRITICAL)  # or each stray connection prints a traceback
         connection_class: Any = functools.partial(Client, memory=self.memory, seats=self.seats)

@@ -5,6 +5,7 @@ import concurrent.futures
 import copy
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -57,6 +58,7 @@ class ActionStream:
         replan_steps: int | None = None,
         chunking: Literal["auto", "rtc", "blend"] = "auto",
         pace: bool = True,
+        record: str | os.PathLike[str] | None = None,
         clock: Any = time,
     ) -> None:
         """`policy` is a `PolicyClient` or what `load_policy` returns. Do not call it yourself meanwhile.
@@ -67,6 +69,7 @@ class ActionStream:
         max_lag: an action is stale this many seconds after the tick that it was meant for. Unset: a chunk's duration.
         replan_steps: the step of a chunk at which the next is asked for, at the latest. Unset: its middle.
         pace: `step` sleeps until its tick. Turn this off if your loop keeps the time.
+        record: a folder that gets each episode, as a LeRobot dataset.
         clock: has `monotonic` and `sleep`.
         """
         metadata = getattr(policy, "metadata", {})
@@ -103,9 +106,13 @@ class ActionStream:
         self._delays: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_CALLS)
         self._warned: set[str] = set()
         self._history = History(policy)
+        self._recorder = None if record is None else _recorder(record, fps, metadata)
         self._start_over()
 
     def _start_over(self) -> None:
+        self._was_taken_over = False  # in this episode
+        self._first_tick: float | None = None
+        self._call_seconds = 0.0  # of the call whose chunk has just taken over
         self.is_holding = False  # whether the last action came from `hold`, and not from the policy
         self._chunk = np.zeros((0, 0), np.float32)
         self._position = 0  # of the next action in the chunk
@@ -125,7 +132,9 @@ class ActionStream:
         return max(self._delays, default=self._first_delay)
 
     def step(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """The action [D] for this tick. Only an episode's first call waits for the policy."""
+        """The action [D] for this tick. It waits for the policy only at an episode's start, and after `take_over`."""
+        if self._recorder:
+            self._recorder.check(observation)
         if not len(self._chunk):
             self._begin(observation)
         else:
@@ -143,16 +152,52 @@ class ActionStream:
             self._call.played += has_action
         if has_action:
             self._last = action = self._limited(action, observation)
+        self._record(observation, action, intervention=False)
         return action.copy()
 
-    def reset(self, seed: int | None = None) -> None:
-        """Starts a new episode, or goes on after a pause. It waits for a call that is under way, and drops it."""
+    def take_over(self, observation: Mapping[str, Any], action: Any) -> np.ndarray:
+        """In place of `step`, at a tick whose action is a person's. That is returned, and the plan is dropped."""
+        action = np.array(action, np.float32)
+        require(action.ndim == 1 and np.isfinite(action).all(), "The action must be finite numbers, [D].")
+        if self._recorder:
+            self._recorder.check(observation)
+        if not len(self._chunk) and not self._was_taken_over:
+            self._history.reset()
+        self._history.add(observation)
+        self._chunk, self._call, self._retry_at, self._last = self._chunk[:0], None, None, action
+        self._was_taken_over, self.is_holding = True, False
+        self._await_tick()
+        self._record(observation, action, intervention=True)
+        return action.copy()
+
+    def _record(self, observation: Mapping[str, Any], action: np.ndarray, intervention: bool) -> None:
+        if self._recorder:
+            now = self.clock.monotonic()
+            self._first_tick = now if self._first_tick is None else self._first_tick
+            self._recorder.add(observation, action, now - self._first_tick, self._call_seconds, intervention)
+            self._call_seconds = 0.0
+
+    @property
+    def lost_episodes(self) -> int:
+        """Those that could not be recorded, as on a full disk."""
+        return self._recorder.lost_episodes if self._recorder else 0
+
+    def reset(self, seed: int | None = None, *, success: bool | None = None) -> None:
+        """Starts a new episode, or goes on after a pause. It waits for a call that is under way, and drops it.
+
+        `success` is recorded with the episode that ends.
+        """
+        if self._recorder:
+            self._recorder.end_episode(success)
         self._start_over()
         self._seed = seed
         self._wait_for(lambda: self.policy.reset(seed))
 
-    def close(self) -> None:
-        """The policy stays open. A call that is under way gets a few seconds to end."""
+    def close(self, *, success: bool | None = None) -> None:
+        """The policy stays open. A call that is under way gets a few seconds to end, and a recording is finished."""
+        if self._recorder:
+            self._recorder.end_episode(success)
+            self._recorder.close()
         self._worker.shutdown(wait=False)
         if self._call is not None:
             concurrent.futures.wait([self._call.reply], _CLOSE_SECONDS)
@@ -187,7 +232,8 @@ class ActionStream:
 
     def _begin(self, observation: Mapping[str, Any]) -> None:
         started = self.clock.monotonic()
-        self._history.reset()  # until a chunk is played, the episode has not begun
+        if not self._was_taken_over:
+            self._history.reset()  # until a chunk is played, the episode has not begun
         self._history.add(observation)
         message = self._history.observation()
         chunk = self._actions_of(self._wait_for(lambda: self.policy.infer(message)))
@@ -196,7 +242,7 @@ class ActionStream:
         self._next_tick, self._prompt = now, observation.get("prompt")
         # The robot has stood still meanwhile, so a recent observation holds for the present.
         if now - started <= (self.max_lag or max(len(chunk) / self.fps, FIRST_CHUNK_SECONDS)):
-            self._chunk, self._observed_at = chunk, now
+            self._chunk, self._position, self._observed_at, self._call_seconds = chunk, 0, now, now - started
             self._first_delay = min(math.ceil((now - started) * self.fps), len(chunk) // 2)
         elif self.when_late == "raise" or (pose := self._pose(observation)) is None:
             raise PolicyLate(
@@ -264,6 +310,7 @@ class ActionStream:
         if self.chunking == "blend" or call.played > call.kept_steps:
             _blend(chunk[call.played :], self._rest())
         self._chunk, self._position, self._observed_at = chunk, call.played, call.observed_at
+        self._call_seconds = self.clock.monotonic() - call.observed_at
 
     def _actions_of(self, reply: Mapping[str, Any]) -> np.ndarray:
         for warning in reply.get("warnings", ()):
@@ -316,6 +363,19 @@ class ActionStream:
         if kind not in self._warned:
             self._warned.add(kind)
             logger.warning(text)
+
+
+def _recorder(folder: str | os.PathLike[str], fps: float, metadata: Mapping[str, Any]) -> Any:
+    from paddle_embodied.data.recording import Recording  # which takes a while, and most loops do not need it
+    from paddle_embodied.serving.recorder import Recorder
+
+    robots = metadata.get("robots", {})
+    name = metadata.get("embodiment") or next(iter(robots), None)
+    require(
+        metadata.get("embodiment") or len(robots) < 2,
+        "A recording is of one robot, and this policy knows several. Serve it with robot.embodiment=NAME.",
+    )
+    return Recorder(Recording(folder, fps, name, robots.get(name, {})), metadata.get("default_prompt"))
 
 
 def _is_gone(error: BaseException | None) -> bool:

@@ -18,6 +18,8 @@ from tqdm import tqdm
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError
 from paddle_embodied.core.files import replacing
+from paddle_embodied.core.metrics import read_metrics
+from paddle_embodied.training import transcript
 
 Row = Mapping[str, float]
 _PLAIN_INTERVAL = 10.0  # seconds between progress lines where no terminal can redraw a bar
@@ -34,10 +36,9 @@ class MetricsFile:
     """Each step appears once: rows past the checkpoint that a run resumes from are dropped."""
 
     def __init__(self, path: Path, resumed_at: int) -> None:
-        lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
-        self.path = path
+        self.path, rows = path, read_metrics(path.parent, resumed_at)
         with self._explained(), replacing(path) as temporary:
-            temporary.write_text("".join(line for line in lines if _step_of(line) <= resumed_at))
+            temporary.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         self.file = path.open("ab", buffering=0)  # with a buffer, a failed write would fail again in `close`
 
     @contextlib.contextmanager
@@ -61,19 +62,12 @@ class MetricsFile:
         self.file.close()
 
 
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
-    except (ValueError, KeyError, TypeError):  # cut short by a kill
-        return math.inf
-
-
 class Progress:
     """A bar on a terminal; elsewhere, such as under the launcher, the same text as a line now and then."""
 
-    def __init__(self, first: int, total: int) -> None:
-        self.first, self.total = first, total
-        self.started, self.shown = time.monotonic(), -math.inf
+    def __init__(self, first: int, total: int, folder: Path) -> None:
+        self.first, self.total, self.folder = first, total, folder
+        self.started, self.shown, self.noted = time.monotonic(), -math.inf, -math.inf
         self.redraws = sys.stderr.isatty() or os.environ.get("PADDLE_EMBODIED_TERMINAL") == "1"
         self.held_out = ""
 
@@ -83,6 +77,8 @@ class Progress:
             self.held_out = f", val_loss {row['val_loss']:.4f}"
         if "val_action_error" in row:
             self.held_out += f", action error {row['val_action_error']:.4g}"
+        if "val_hold_still_error" in row:
+            self.held_out += f" (holding still {row['val_hold_still_error']:.4g})"
         if now - self.shown >= (0.2 if self.redraws else _PLAIN_INTERVAL) or step == self.total:
             skipped = f", {row['skipped_steps']:,.0f} skipped" if row.get("skipped_steps") else ""
             self.shown, metrics = now, f"loss {row['loss']:.4f}{skipped}{self.held_out}, {_speed(row['samples_per_s'])}"
@@ -96,6 +92,9 @@ class Progress:
                 file=sys.stderr,
                 flush=True,
             )
+            if now - self.noted >= _PLAIN_INTERVAL or step == self.total:
+                self.noted = now
+                transcript.note(self.folder, text)
 
     def close(self) -> None:
         if self.redraws:
@@ -165,4 +164,8 @@ def open_logs(config: RunConfig, folder: Path, resumed_at: int) -> list[Log]:
         from visualdl import LogWriter
 
         logs.append(Scalars(LogWriter(str(folder / "visualdl"))))
-    return [MetricsFile(folder / "metrics.jsonl", resumed_at), Progress(resumed_at, training.train_iters), *logs]
+    return [
+        MetricsFile(folder / "metrics.jsonl", resumed_at),
+        Progress(resumed_at, training.train_iters, folder),
+        *logs,
+    ]

@@ -61,8 +61,8 @@ class Trainer:
         self.step = self.samples = self.skipped = self.skipped_in_a_row = 0
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.hooks: list[Callable[[Trainer], None]] = []  # called on every rank after each step
-        # For a validation: by embodiment, the sum of this rank's absolute action errors, and their number.
-        self.action_errors: Callable[[], tuple[Mapping[str, float], Mapping[str, float]]] | None = None
+        # For a validation: this rank's sums of absolute action errors, as `api.validation.ActionErrors` gives them.
+        self.action_errors: Callable[[], Mapping[str, Mapping[str, float]]] | None = None
         self.inputs_of: Callable[[int], Inputs] | None = None  # a step's samples, to explain why it was skipped
         self.stop_request = StopRequest()
         self._statistics = list(running_statistics(policy).values())
@@ -220,12 +220,17 @@ class Trainer:
         """In robot units. Since those may differ, each of several robots also gets a figure of its own."""
         if self.action_errors is None:
             return {}
-        own_sums, own_counts = self.action_errors()
+        own = self.action_errors()
         self.optimizer.release_weights()
-        sums = self._sum_over_ranks("the action error", [own_sums])
-        counts = self._sum_over_ranks("counting the scored actions", [own_counts])
-        by_robot = {f"action_error/{name}": sums[name] / counts[name] for name in sums} if len(sums) > 1 else {}
-        return {"action_error": sum(sums.values()) / sum(counts.values()), **by_robot}
+        sums = {kind: self._sum_over_ranks(f"the action errors ({kind})", [own[kind]]) for kind in own}
+        counts = sums["count"]
+        # Standing still is the pose if actions are targets, and zero if they are moves: whichever fits better.
+        holding = {name: min(sums["pose"][name], sums["zero"][name]) for name in counts}
+        means = {}
+        for key, errors in (("action_error", sums["policy"]), ("hold_still_error", holding)):
+            means[key] = sum(errors.values()) / sum(counts.values())
+            means |= {f"{key}/{name}": errors[name] / counts[name] for name in counts if len(counts) > 1}
+        return means
 
     def run(self, steps: Steps, held_out: Callable[[], Steps] | None, saver: Saver | None, logs: Sequence[Log]) -> int:
         """Trains up to `train_iters`. Returns the signal that stopped it early, or 0."""
@@ -256,6 +261,7 @@ class Trainer:
             while self.step < config.train_iters and not stopped_by:
                 profiler.before(self.step + 1)
                 row = self._timed_step(batches)
+                profiler.add(self.seconds)
                 if buffers:
                     require_unchanged_buffers(self.policy, buffers)
                     buffers.clear()

@@ -75,7 +75,7 @@ def test_one_long_instruction_is_refused_by_all_that_check_data(model, long_text
         opened(model, long_text, *room, "data.validation_ids=[1]")
     with pytest.raises(UserError, match="episodes 1 of set"):
         dry_run(load_config(model, *room, dataset_path=long_text), 1)
-    assert "episodes 1 of set" in inspect(str(long_text), "auto", room, model, None)["problems"][0]
+    assert "episodes 1 of set" in inspect([str(long_text)], "auto", room, model, None)["problems"][0]
 
     setting = advised(refusal.value, "model.text_tokens" if model == "xvla_tiny" else "model.max_text_tokens")
     opened(model, long_text, *room, setting)
@@ -261,7 +261,7 @@ def test_a_dry_run_of_groot_with_columns_left_out(tmp_path):
 
 
 def test_inspect_goes_on_without_a_tokenizer_that_is_out_of_reach(tmp_path, hub):
-    report = inspect(str(dataset(tmp_path / "set")), "auto", [], "pi05", tmp_path / "preview")
+    report = inspect([str(dataset(tmp_path / "set"))], "auto", [], "pi05", tmp_path / "preview")
     assert not report["problems"]
     assert [text for text in report["warnings"] if "paligemma" in text and "only estimates" in text]
 

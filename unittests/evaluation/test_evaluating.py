@@ -16,7 +16,7 @@ from paddle_embodied.evaluation.benchmarks.metaworld import INSTRUCTIONS
 from paddle_embodied.evaluation.demonstrations import impossible_instructions, refuse
 from paddle_embodied.evaluation.report import wilson
 from paddle_embodied.serving.server import PolicyServer
-from unittests.datasets import write_v3
+from unittests.datasets import numbers_on, write_v3
 from unittests.launching import ROOT
 
 TOY = ["--benchmark", "toy", "--import", Path(__file__).with_name("toy_benchmark.py")]
@@ -90,6 +90,34 @@ def test_each_way_of_chunking_runs_with_a_delay(url, tmp_path, capsys):
     assert "move_columns" in capsys.readouterr().err
 
 
+COUNTER = ["--benchmark", "counter", *TOY[2:]]
+
+
+def test_failures_are_filmed_first(url, tmp_path):
+    assert main(["eval", "--server", url, *COUNTER, "--episodes", "7", "--videos", "3", "--output-dir", tmp_path]) == 0
+    filmed = {episode: row["video"] for (_, episode), row in rows(tmp_path).items() if row["video"]}
+    assert sorted(filmed) == [0, 3, 5]
+    assert {f"videos/{file.name}" for file in (tmp_path / "videos").iterdir()} == set(filmed.values())
+
+
+def test_a_recording_has_what_was_played_and_who_played_it(url, tmp_path, capsys):
+    command = ["eval", "--server", url, *COUNTER, "--takeover", "500", "--output-dir", tmp_path / "eval"]
+    for episodes in ("2", "4"):  # the second run adds to the first
+        assert main([*command, "--record", tmp_path / "data", "--episodes", episodes]) == 0
+    assert "the expert played 70% of the steps" in capsys.readouterr().out
+    dataset, results = open_dataset(tmp_path / "data"), rows(tmp_path / "eval")
+    assert dataset.lengths == {0: 14, 1: 14, 2: 14, 3: 15}
+    for id, length in dataset.lengths.items():
+        episode, (intervention, success) = dataset.episode(id), dataset.reader.read(id, ["intervention", "success"])
+        assert numbers_on(episode.frames(dataset.cameras[0], range(length))) == episode.states[:, 0].tolist()
+        assert episode.actions.sum(dtype=np.float64) == pytest.approx(results["count", id]["total"])
+        assert np.flatnonzero(intervention).tolist() == list(range(2, 12)) and set(success[:, 0]) == {id != 3}
+    flags = {"dataset_path": tmp_path / "data", "output_dir": tmp_path / "run", "train_iters": 1, "num_workers": 0}
+    assert train(load_config("pi05_tiny", "data.weight_key=intervention", **flags)).step == 1
+    assert main([*command, "--record", tmp_path / "other"]) == 1
+    assert "were not recorded" in capsys.readouterr().err
+
+
 def test_wilson_intervals():
     assert wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
     assert wilson(0, 40) == pytest.approx((0, 0.0876), abs=1e-4)
@@ -98,7 +126,7 @@ def test_wilson_intervals():
 def test_open_loop_uses_the_held_out_episodes(tiny_run, tmp_path, capsys):
     assert main(["eval", tiny_run, "--benchmark", "open-loop", "--output-dir", tmp_path]) == 0
     assert "1 held-out episodes" in capsys.readouterr().out
-    assert (tmp_path / "report.html").read_text().count("data:image/svg+xml") == 7
+    assert (tmp_path / "report.html").read_text().count("data:image/svg+xml") == 7 + 1  # and by step in the chunk
 
 
 def test_open_loop_names_its_checkpoint_and_keeps_anothers_report(tiny_run, tmp_path):

@@ -9,6 +9,12 @@ from paddle_embodied import register_benchmark
 from paddle_embodied.evaluation.benchmark import Benchmark, Observation, finished
 
 
+def numbered_frames(first, count):
+    from unittests.datasets import numbered_frames  # which needs more than a client's install has
+
+    return numbered_frames(first, count)
+
+
 @register_benchmark("toy")
 class Toy(Benchmark):
     install, fps, action_dim, episodes = "nothing", 10.0, 7, 1
@@ -33,3 +39,28 @@ class Toy(Benchmark):
 
     def details(self):
         return {"total": self.total}
+
+
+@register_benchmark("counter")
+class Counter(Toy):
+    """Its state counts the steps. Episodes 3 and 5 fail, and its expert objects only at step 2."""
+
+    def tasks(self):
+        return ["count"]
+
+    def step_limit(self, task):
+        return 15
+
+    def start(self, task, episode, seed):
+        self.episode, self.steps, self.total = episode, 0, 0.0
+
+    def observe(self):
+        images = dict.fromkeys("ab", numbered_frames(self.steps, 1)[0])
+        return Observation(images, np.full(8, self.steps, np.float32), "count")
+
+    def expert_action(self):
+        return np.full(7, 1000.0 if 2 <= self.steps < 12 else 0)
+
+    def step(self, action):
+        self.steps, self.total = self.steps + 1, self.total + float(action.sum())
+        return finished(self.steps == 14 and self.episode not in (3, 5))

@@ -13,6 +13,7 @@ RUN = ROOT / "unittests/formats/v2/run"
 _IMPORT_ALL = """
 import importlib, pkgutil, sys
 import paddle_embodied.cli.commands.eval, paddle_embodied.evaluation, paddle_embodied.serving.client
+import paddle_embodied.serving.recorder
 for module in pkgutil.walk_packages(paddle_embodied.evaluation.__path__, "paddle_embodied.evaluation."):
     importlib.import_module(module.name)
 assert "paddle" not in sys.modules

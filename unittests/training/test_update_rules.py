@@ -133,6 +133,6 @@ def test_a_run_warns_of_them_and_shipped_configs_have_none(tmp_path, caplog):
         assert unused_settings(training, written, validates=True) == [], name
 
 
-def test_progress_shows_a_slow_run_in_seconds(capsys):
-    Progress(0, 1).write({"step": 1, "loss": 1.0, "samples_per_s": 0.02})
+def test_progress_shows_a_slow_run_in_seconds(capsys, tmp_path):
+    Progress(0, 1, tmp_path).write({"step": 1, "loss": 1.0, "samples_per_s": 0.02})
     assert "50.0 s a sample" in capsys.readouterr().err

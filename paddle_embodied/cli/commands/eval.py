@@ -21,13 +21,15 @@ _PROTOCOL = {
     "delay_steps": "Steps that the simulator runs on while each chunk is computed. [0]",
     "chunking": "Meanwhile the robot holds still (blocking), or plays the old chunk on (async, or rtc, in which the "
     "new chunk continues it). [blocking]",
+    "takeover": "The benchmark's expert takes over for 10 steps where an action is this far from its own.",
 }
 _EFFORT = {
     "tasks": "Comma-separated. Unset: the benchmark's usual ones.",
     "episodes": "For each task. Unset: the benchmark's usual number.",
-    "videos": "Episodes of each task to film. [2]",
+    "videos": "Episodes of each task to film, failures first. [2]",
     "workers": "Simulators at once. [1]",
     "episode_timeout": "Seconds after which an episode counts as stuck. [1800]",
+    "record": "A folder that gets each episode, as a LeRobot dataset.",
 }
 
 
@@ -95,7 +97,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _open_loop(arguments: argparse.Namespace, sources: list[str], protocol: Any, folder: Path) -> list[str]:
     require(sources, "Open-loop evaluation takes a run or checkpoint, which knows how its data is read.")
     unused = [*_given(arguments, _EFFORT), *protocol.options, *(["instructions"] if protocol.instructions else [])]
-    unused += _given(arguments, ("api_key", "server_python", "delay_steps", "chunking"))
+    unused += _given(arguments, ("api_key", "server_python", "delay_steps", "chunking", "takeover"))
     require(not unused, f"Open-loop evaluation has no use for {', '.join(unused)}. Choose episodes with --episode-ids.")
     console.import_paddle()
     from paddle_embodied.api.open_loop import open_loop

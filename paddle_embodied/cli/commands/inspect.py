@@ -1,24 +1,22 @@
-"""Describe and check a dataset. The status is 1 if it could not be trained on."""
+"""Describe and check a dataset, or a mixture. The status is 1 if it could not be trained on."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from paddle_embodied.cli import settings
+from paddle_embodied.cli import console, settings
 from paddle_embodied.core.errors import UserError, brief
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DATASET", help="A folder, file or hub name.")
-    parser.add_argument("dotlist", nargs="*", metavar="data.key=value", help="Such as data.action_keys=a,b.")
-    parser.add_argument("--dataset-format", default="auto", metavar="NAME")
+    settings.add_dataset_arguments(parser)
+    parser.add_argument("--by-episode", action="store_true", help="Add a line for each episode.")
     parser.add_argument("--json", action="store_true", help="Print everything as JSON.")
     parser.add_argument("--preview", type=Path, metavar="DIR", help="Write contact sheets and action plots there.")
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model-name", metavar="NAME", help="Check and preview the data as this model sees it.")
     model.add_argument("-c", "--config-file", type=Path, metavar="FILE", help="The same, with a file's settings.")
-    settings.add_import_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,21 +24,31 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings.apply_imports(arguments)
     model = arguments.config_file or arguments.model_name
+    paths, dotlist = settings.paths_and_settings(arguments.words)
     try:
-        report = inspect(arguments.dataset, arguments.dataset_format, arguments.dotlist, model, arguments.preview)
+        report = inspect(paths, arguments.dataset_format, dotlist, model, arguments.preview)
     except UserError as error:
         if arguments.json:
-            print(json.dumps({"path": arguments.dataset, "problems": [str(error)]}))
+            print(json.dumps({"path": " ".join(paths), "problems": [str(error)]}))
         raise
-    print(json.dumps(report, indent=1) if arguments.json else "\n".join(map(_printable, _lines(report))))
-    if arguments.preview and not arguments.json:
+    datasets = report.get("datasets", [report])
+    is_fit = not any(item["problems"] for item in (report, *datasets))
+    if arguments.json:
+        print(json.dumps(report, indent=1))
+        return int(not is_fit)
+    for item in datasets:
+        table = console.table_lines(item["by_episode"]) if arguments.by_episode else []
+        print(*map(console.printable, [*_lines(item), *table, *[""] * (len(datasets) > 1)]), sep="\n")
+    if len(datasets) > 1:
+        print(*map(console.printable, [f"The mixture of these {len(datasets)}", *_findings(report)]), sep="\n")
+    print("It can be trained on." if is_fit else "It cannot be trained on as it is.")
+    if arguments.preview:
         print(f"Preview: {arguments.preview / 'report.html'}")
-    return int(bool(report["problems"]))
+    return int(not is_fit)
 
 
-def _printable(line: str) -> str:
-    """A dataset's text must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
+def _findings(report: dict[str, Any]) -> list[str]:
+    return [*(f"Warning: {text}" for text in report["warnings"]), *(f"Problem: {text}" for text in report["problems"])]
 
 
 def _plain(number: float) -> str:
@@ -83,10 +91,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"Instructions  {len(report['instructions'])}: {brief(map(repr, report['instructions']), 3)}",
         *_dimension_lines(report, "state"),
         *_dimension_lines(report, "action"),
-        *(f"Warning: {text}" for text in report["warnings"]),
-        *(f"Problem: {text}" for text in report["problems"]),
+        *_findings(report),
     ]
     if 0 < len(report["broken_episodes"]) < report["episodes"]:
         excluded = sorted({*report["broken_episodes"], *report["excluded_episodes"]})
         lines.append(f"To leave those out: data.exclude_episodes=[{','.join(map(str, excluded))}]")
-    return [*lines, "It cannot be trained on as it is." if report["problems"] else "It can be trained on."]
+    return lines

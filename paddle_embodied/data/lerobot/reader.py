@@ -14,6 +14,7 @@ from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.hub import LocalFolder
 from paddle_embodied.core.registry import register_reader
 from paddle_embodied.data import parquet, pixels, video
+from paddle_embodied.data.clips import Clip
 from paddle_embodied.data.folders import DatasetFiles
 from paddle_embodied.data.handles import LruCache
 from paddle_embodied.data.lerobot.image_columns import ImageColumn
@@ -286,6 +287,9 @@ class LeRobotReader(Reader):
         table, rows = self._locate(episode)
         cells = table.take(camera, rows[list(indices)])
         return self._embedded[camera].frames(cells, self._fetched, f"A frame of '{camera}' in {table.path}")
+
+    def clip(self, episode: int, camera: str) -> Clip | None:
+        return None if camera in self._embedded else Clip(*self._videos.clip(episode, camera, self._rows()))
 
     def decoded_together(self, episode: int, camera: str, index: int) -> range:
         if camera in self._embedded:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_embodied.core.errors import UserError
+from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.settings import setting
 from paddle_embodied.evaluation.benchmark import (
     ArmOptions,
@@ -46,11 +46,11 @@ class Adapter(Benchmark[MetaWorldOptions]):
     def __init__(self, options: MetaWorldOptions) -> None:
         super().__init__(options)
         os.environ.setdefault("MUJOCO_GL", "egl")
-        warnings.filterwarnings("ignore", module="metaworld|gymnasium")
         self._built: tuple[str, int] | None = None
         self._renderer: Any = None
 
     def module(self, name: str) -> Any:
+        warnings.filterwarnings("ignore", module="metaworld|gymnasium")
         try:
             return super().module(name)
         except AttributeError as error:  # what PyOpenGL raises when its library is missing
@@ -108,6 +108,7 @@ class Adapter(Benchmark[MetaWorldOptions]):
 
     def expert_action(self, hand_error: tuple[float, float, float] = (0, 0, 0)) -> np.ndarray:
         """What the scripted policy, which reads the privileged state, would do now. `hand_error` misleads it."""
+        require(self.options.gripper == "native", "The expert's actions are for gripper=native.")
         expert = self.module("metaworld.policies").ENV_POLICY_MAP[self._task]()
         numbers = self._numbers.copy()
         numbers[:3] += hand_error

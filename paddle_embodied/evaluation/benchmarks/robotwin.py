@@ -116,7 +116,8 @@ class Adapter(Benchmark[RoboTwinOptions]):
     def run_own_evaluator(self, tasks: Sequence[str], effort: Effort, endpoint: Endpoint, results: Results) -> bool:
         require(
             effort == Effort(effort.tasks),
-            "RoboTwin's own evaluator runs the episodes. Drop --episodes, --videos, --workers and --episode-timeout.",
+            "RoboTwin's own evaluator runs the episodes. Drop --episodes, --videos, --workers, --episode-timeout "
+            "and --record.",
         )
         require(
             self.action_dim == 16 or not self.options.poses_from_start,
@@ -218,6 +219,6 @@ def eval(task_env: Any, plugin: _Plugin, observation: Any) -> None:
     if episode in plugin.earlier:
         task_env.eval_success = plugin.earlier[episode]["success"]
     else:
-        video = plugin.results.video(task, episode) if episode < Effort().videos else None
-        plugin.results.add(task, episode, play(plugin.world, plugin.adapter, task, episode, video))
+        filming = plugin.results.filming(task, episode, Effort().videos)
+        plugin.results.add(task, episode, play(plugin.world, plugin.adapter, task, episode, *filming), Effort().videos)
     task_env.take_action_cnt = task_env.step_lim
