@@ -15,8 +15,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import cv2
 import numpy as np
 
+from paddle_embodied import open_dataset
 from paddle_embodied.serving.client import ActionStream, PolicyClient
 from paddle_embodied.serving.server import PolicyServer
 from paddle_embodied.serving.spawning import Endpoint, own_server
@@ -46,14 +48,18 @@ def serve_slow_policy(urls: Any) -> None:
     server.serve_forever()
 
 
-def measure_loop(seconds: float) -> None:
+def measure_loop(seconds: float, record: str | None) -> None:
     """A two-arm robot with three VGA cameras. A tick is missed if its action comes after the next tick is due."""
     urls: Any = multiprocessing.Queue()
     multiprocessing.Process(target=serve_slow_policy, args=(urls,), daemon=True).start()
-    images = {camera: np.zeros((480, 640, 3), np.uint8) for camera in ("top", "left", "right")}
+    rng = np.random.default_rng(0)  # a scene that moves, with a sensor's noise, so that an encoder has work to do
+    scene = cv2.resize(rng.integers(20, 236, (30, 60, 3), np.uint8), (960, 480))
+    frames = [scene[:, 4 * step :][:, :640] + rng.integers(0, 6, (480, 640, 3), np.uint8) for step in range(60)]
     state, moments, steps = np.zeros(12), [], []
-    with PolicyClient(urls.get(timeout=60)) as policy, ActionStream(policy, FPS, when_late="hold") as stream:
-        for _ in range(int(seconds * FPS)):
+    policy = PolicyClient(urls.get(timeout=60))
+    with policy, ActionStream(policy, FPS, when_late="hold", record=record) as stream:
+        for tick in range(int(seconds * FPS)):
+            images = dict.fromkeys(("top", "left", "right"), frames[tick % len(frames)])
             state = stream.step({"images": images, "state": state, "prompt": "count"})
             moments.append(time.monotonic())
             steps.append(state[0])
@@ -62,6 +68,8 @@ def measure_loop(seconds: float) -> None:
     print(f"missed: {int(lateness.max() * FPS)}, held: {stream.held_ticks}")
     print(f"longest time between two actions: {1000 * np.diff(moments).max():.1f} ms")
     print(f"steps lost or repeated: {np.sum(np.diff(steps) != 1)}")
+    if record:
+        print(f"recorded: {open_dataset(record).lengths}, episodes lost: {stream.lost_episodes}")
 
 
 def ask_until(endpoint: Endpoint, deadline: float) -> list[dict[str, float]]:
@@ -98,12 +106,14 @@ def measure_fleet(run: str, seconds: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     modes = parser.add_subparsers(dest="mode", required=True)
-    modes.add_parser("loop").add_argument("--seconds", type=float, default=60)
+    loop = modes.add_parser("loop")
+    loop.add_argument("--seconds", type=float, default=60)
+    loop.add_argument("--record", metavar="FOLDER")
     fleet = modes.add_parser("fleet")
     fleet.add_argument("run", metavar="RUN")
     fleet.add_argument("--seconds", type=float, default=30)
     arguments = parser.parse_args()
     if arguments.mode == "loop":
-        measure_loop(arguments.seconds)
+        measure_loop(arguments.seconds, arguments.record)
     else:
         measure_fleet(arguments.run, arguments.seconds)

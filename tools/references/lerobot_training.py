@@ -18,16 +18,19 @@ def train_on(folder: Path) -> None:
     policy_config = ACTConfig(**SMALL, n_encoder_layers=1, pretrained_backbone_weights=None, device="cpu")
     dataset = make_dataset(TrainPipelineConfig(DatasetConfig("local/data", root=str(folder)), policy=policy_config))
     items = [dataset[0], dataset[len(dataset) - 1]]
-    if (ours := folder.with_suffix(".npz")).exists():  # the last step, as our reader gives it
+    if (ours := folder.with_suffix(".npz")).exists():  # the last step, as our reader gives it from the original
         for key, wanted in np.load(ours).items():
             found = items[1][key].numpy()
             if key in dataset.meta.camera_keys:
                 found = found.transpose(1, 2, 0) * (1 if found.dtype == np.uint8 else 255)
-                assert np.abs(found - wanted.astype(float)).mean() < 1, (folder, key)
+                assert np.abs(found - wanted.astype(float)).mean() < 3, (folder, key)  # some were encoded again
             else:
                 np.testing.assert_array_equal(found[0] if key == "action" else found, wanted)
     batch = torch.utils.data.default_collate(items)
     batch |= {key: batch[key] / 255 for key in dataset.meta.camera_keys if batch[key].dtype == torch.uint8}
+    # LeRobot reads any column of one dimension as scalars, also in its own datasets, and its policies want vectors.
+    single = [key for key in ("observation.state", "action") if tuple(dataset.features[key]["shape"]) == (1,)]
+    batch |= {key: batch[key][..., None] for key in single}
     policy = make_policy(policy_config, ds_meta=dataset.meta).train()
     loss = policy(make_pre_post_processors(policy_config, dataset_stats=dataset.meta.stats)[0](batch))[0]
     loss.backward()

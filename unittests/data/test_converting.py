@@ -7,6 +7,7 @@ import pytest
 
 from paddle_embodied import UserError, open_dataset
 from paddle_embodied.cli import main
+from paddle_embodied.core.config_files import parse_dotlist
 from paddle_embodied.data.writer import DatasetWriter
 from unittests.datasets import columns, numbered_frames, numbers_on, write_v2, write_v3
 from unittests.reference_scripts import needs_reference, run_reference
@@ -127,7 +128,11 @@ def test_lerobot_trains_on_a_conversion_of_each_real_dataset(real_data, tmp_path
     folders = [tmp_path / name.replace(".", "_") for name in REAL]
     for folder, (name, settings) in zip(folders, REAL.items(), strict=True):
         dataset = convert(real_data / name, "--out", folder, *settings)
-        last = dataset.episode(dataset.episode_ids[-1])
-        frames = {camera: frames[0] for camera, frames in last.views([len(last) - 1]).items()}
+        source = open_dataset(real_data / name, **parse_dotlist(settings).get("data", {}))
+        last = source.episode(source.episode_ids[-1])
+        frames = {new: view[0] for new, view in zip(dataset.cameras, last.views([len(last) - 1]).values(), strict=True)}
+        if last.clip(source.cameras[0]):
+            copied = dataset.episode(dataset.episode_ids[-1]).frames(dataset.cameras[0], [len(last) - 1])[0]
+            np.testing.assert_array_equal(copied, frames[dataset.cameras[0]])
         np.savez(folder.with_suffix(".npz"), action=last.actions[-1], **frames)
     run_reference("lerobot_training.py", *folders)
