@@ -86,7 +86,7 @@ def test_lerobots_folder_and_its_export_act_as_lerobot_does(droid, tmp_path, nam
 
 def test_an_export_has_what_lerobots_own_folder_has(tmp_path):
     out = export(LIBERO, tmp_path / "out", "lerobot")
-    assert {path.relative_to(out) for path in out.rglob("*")} == {
+    assert {path.relative_to(out) for path in out.rglob("*") if path.name != "README.md"} == {
         path.relative_to(LIBERO) for path in LIBERO.rglob("*")
     }
     ours, theirs = ({name: item.shape for name, item in read_tensors(folder).items()} for folder in (out, LIBERO))

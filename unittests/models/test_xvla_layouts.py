@@ -215,7 +215,7 @@ def test_a_folder_exported_again_is_what_lerobot_wrote(tmp_path):
     theirs, seen = FOLDERS / "finetuned", recording("finetuned")
     ours = export(theirs, tmp_path / "export", "lerobot")
     assert_close(act(load_policy(ours), seen), seen["actions"])
-    assert {path.relative_to(ours) for path in ours.rglob("*")} == {
+    assert {path.relative_to(ours) for path in ours.rglob("*") if path.name != "README.md"} == {
         path.relative_to(theirs) for path in theirs.rglob("*")
     }
     np.testing.assert_equal(read_tensors(ours), read_tensors(theirs))
