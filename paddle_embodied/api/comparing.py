@@ -52,8 +52,9 @@ def compare(
             evaluations |= {f"{label} ({item.folder.name})" if len(found) > 1 else label: item for item in found}
     require(policies or not dataset_path, "--dataset-path is for runs and checkpoints, and these are evaluations.")
     sections = [*_settings(policies), *_successes(evaluations, len(policies))]
-    if policies:
-        sections += [*_held_out_errors(policies, dataset_path, episodes, folder, device, dtype), *_curves(policies)]
+    if policies and all(model.robots for _, model in policies.values()):
+        sections += _held_out_errors(policies, dataset_path, episodes, folder, device, dtype)
+    sections += _curves(policies)
     sections.append({"lines": ["Intervals are of 95%, over episodes. Another training seed adds noise of its own."]})
     write_page(folder / "report.html", "Comparison", sections)
     return sections

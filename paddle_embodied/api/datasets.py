@@ -96,10 +96,13 @@ def absolute(name: str) -> str:
 
 
 def with_absolute_datasets(config: RunConfig) -> RunConfig:
-    """So that a checkpoint finds its data from any folder."""
+    """So that a checkpoint finds its data, and its base, from any folder."""
     path = config.training.dataset_path
     mixture = tuple(dataclasses.replace(entry, path=absolute(entry.path)) for entry in config.data.mixture)
-    training = dataclasses.replace(config.training, dataset_path=path and absolute(path))
+    start = config.training.pretrained_checkpoint
+    if start and os.path.exists(start):  # not resolved: in the hub's cache, that would lose a file's name
+        start = os.path.abspath(start)
+    training = dataclasses.replace(config.training, dataset_path=path and absolute(path), pretrained_checkpoint=start)
     others = {key: getattr(config.data, key, None) for key in ("feature_cache", "validation_path")}
     paths: dict[str, Any] = {key: absolute(name) for key, name in others.items() if name}
     data = dataclasses.replace(config.data, mixture=mixture, **paths)

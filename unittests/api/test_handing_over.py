@@ -78,6 +78,20 @@ def test_an_export_has_a_card_and_no_path(runs, tmp_path, capsys):
     assert main([*command, "--dataset-path", runs / "walks"]) == 0 and "on 3 episodes" in capsys.readouterr().out
 
 
+def test_a_card_follows_a_base_that_was_named_from_another_folder(runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(runs)
+    flags = {
+        "dataset_path": "walks",
+        "train_iters": 1,
+        "num_workers": 0,
+        "pretrained_checkpoint": "a/checkpoints/step_2",
+    }
+    run = train(load_config("pi05_tiny", f"data.embodiment={ROBOT}", output_dir=tmp_path / "run", **flags)).folder
+    monkeypatch.chdir(tmp_path)
+    card = (export(run, "out") / "README.md").read_text()
+    assert "It goes on from step_2." in card and "random weights" in card and "base_model" not in card
+
+
 def test_a_card_names_the_bases_licence(runs, tmp_path, hub):
     base = export(runs / "a", tmp_path / "base", "upstream")
     for file in base.glob("*.json"):
