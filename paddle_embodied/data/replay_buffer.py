@@ -208,8 +208,8 @@ class ReplayBufferReader(Reader):
         with self._store() as store:
             try:
                 return store.array(name).oindex[np.array(rows, int)]
-            except Exception as error:  # each codec raises its own kind
-                raise UserError(f"In {self.path}, {name} is damaged ({str(error)[:120]}).") from None
+            except Exception as error:  # each codec raises its own kind, and Blosc's text differs from call to call
+                raise UserError(f"In {self.path}, {name} is damaged ({type(error).__name__}). Copy it again.") from None
 
     def read(self, episode: int, columns: Sequence[str]) -> list[np.ndarray]:
         steps = self._steps[episode]

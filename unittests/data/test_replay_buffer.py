@@ -101,7 +101,7 @@ def test_a_missing_codec_is_named(tmp_path):
     [
         (lambda path: (path / "data/action/4.0").unlink(), "lacks data/action/4.0", [2]),
         (lambda path: (path / "data/img/2.0.0.0").unlink(), "lacks data/img/2.0.0.0", [1]),
-        (lambda path: (path / "data/state/1.0").write_bytes(b"cut"), "data/state is damaged", [0, 1]),
+        (lambda path: (path / "data/state/1.0").write_bytes(b"damaged" * 9), "data/state is damaged", [0, 1]),
     ],
 )
 def test_a_lost_chunk_is_a_fault_of_its_episodes(tmp_path, harm, message, episodes):
