@@ -124,7 +124,7 @@ def _camera_names(cameras: Sequence[str]) -> dict[str, str]:
 
 
 def _is_held_out(dataset: Dataset, id: int) -> bool:
-    return id in dataset.config.validation_ids or (dataset.config.episodes is None and id in dataset.reader.reserved)
+    return id in dataset.config.validation_ids or id in dataset.reserved_ids
 
 
 def _shared_marks(datasets: Sequence[Dataset]) -> list[str]:

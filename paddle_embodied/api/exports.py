@@ -22,6 +22,7 @@ from paddle_embodied.checkpoint.reading import MANIFEST
 from paddle_embodied.core import advantage
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, brief, require, unknown
+from paddle_embodied.core.files import is_free
 from paddle_embodied.core.layouts import Export, Origin, WritableLayout
 from paddle_embodied.core.model import Model
 
@@ -53,9 +54,7 @@ def export(
     `weights` is "ema" or "raw". Unset, it is the moving average if the run kept one. `settings` are `load_policy`'s.
     """
     out = Path(out).expanduser().resolve()
-    require(
-        not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} already exists. Choose another --out."
-    )
+    require(is_free(out), f"{out} already exists. Choose another --out.")
     origin, model = policies.open_stored(source, settings, averaged=weights != "raw")
     config = dataclasses.replace(config_of(origin), model=model.config)
     embodiment = origin.request.robot.embodiment

@@ -10,6 +10,7 @@ from paddle_embodied.api.datasets import check_outside_datasets, open_run_data
 from paddle_embodied.api.inheriting import starting_origin
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import require
+from paddle_embodied.core.files import is_free
 from paddle_embodied.core.sample import Draw, seeded
 from paddle_embodied.data.chains import episodes_in
 from paddle_embodied.transforms.fast import FastTokenizer
@@ -28,7 +29,7 @@ class Fitted(NamedTuple):
 
 def fit_fast(config: RunConfig, out: Path, vocab_size: int, scale: float, chunks: int) -> Fitted:
     require(hasattr(config.model, "fast"), f"{config.model.model_type} learns no FAST tokens. Only pi05 and pi0 do.")
-    require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Choose another --out.")
+    require(is_free(out), f"{out} exists. Choose another --out.")
     require(chunks >= 4, "--chunks must be at least 4.")
     check_outside_datasets(out.resolve(), "--out", config.data, config.training)
     model: Any = config.model  # it may already name the tokenizer that is about to be made

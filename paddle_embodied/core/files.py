@@ -64,6 +64,11 @@ def why_unreadable(path: Path, error: Exception) -> str:
     return f"{path} is damaged or unfinished ({str(error).splitlines()[0][:120]})"
 
 
+def is_free(path: Path) -> bool:
+    """Whether a new folder may go there: nothing is there yet, or an empty folder."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

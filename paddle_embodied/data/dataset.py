@@ -152,6 +152,11 @@ class Dataset:
                 raise unknown("camera with files in data.cameras:", name, by_name)
         return {name: by_name[name] for name in chosen}
 
+    @functools.cached_property
+    def reserved_ids(self) -> list[int]:
+        """The episodes of the files' own validation and test splits, unless `data.episodes` chooses."""
+        return [id for id in self.reader.reserved if id in self.lengths and self.config.episodes is None]
+
     def stored_name(self, camera: str) -> str:
         if camera not in self._stored_names:
             raise unknown("camera", camera, self.cameras)

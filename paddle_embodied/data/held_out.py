@@ -82,8 +82,7 @@ def _named_episodes(dataset: Dataset, records: Sequence[EpisodeRecord]) -> list[
 
 def _reserved_episodes(dataset: Dataset, resumed: Sequence[EpisodeRecord]) -> list[int]:
     """Those of the files' own validation and test splits, unless they are asked for or the run has trained on them."""
-    apart = [id for id in dataset.reader.reserved if id in dataset.lengths and dataset.config.episodes is None]
-    apart = list(unseen_episodes(dataset, apart, resumed))
+    apart = list(unseen_episodes(dataset, dataset.reserved_ids, resumed))
     if apart:
         logger.info(
             f"{dataset.name}: its validation and test splits, episodes {brief(apart)}, are not trained on unless "

@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 
 from paddle_embodied.core.errors import UserError, require
-from paddle_embodied.core.files import read_json
+from paddle_embodied.core.files import is_free, read_json
 from paddle_embodied.data.clips import Clip
 from paddle_embodied.data.lerobot.output import Output
 from paddle_embodied.data.takes import Taken
@@ -25,8 +25,7 @@ class Recording:
         self.path = path = Path(path).expanduser().resolve()
         self.fps, self.embodiment, self.scratch = fps, embodiment, path / _MARK / "takes"
         self._names = {"observation.state": robot.get("state_names", ()), "action": robot.get("action_names", ())}
-        is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-        require(is_free or (path / _MARK).is_dir(), f"{path} exists, and is no recording. Choose another folder.")
+        require(is_free(path) or (path / _MARK).is_dir(), f"{path} exists, and is no recording. Choose another folder.")
         self._lock = filelock.FileLock(path / _MARK / "lock", timeout=0, thread_local=False)
         try:
             (path / _MARK).mkdir(parents=True, exist_ok=True)

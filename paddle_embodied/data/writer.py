@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from paddle_embodied.core.errors import require
-from paddle_embodied.core.files import write_json
+from paddle_embodied.core.files import is_free, write_json
 from paddle_embodied.data.lerobot.output import Output
 
 
@@ -28,8 +28,7 @@ class DatasetWriter:
     ) -> None:
         """`names` are those of a column's dimensions, such as the joints of `action`."""
         self.path = path = Path(path).expanduser().resolve()
-        is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-        require(is_free, f"{path} already exists. Choose another folder.")
+        require(is_free(path), f"{path} already exists. Choose another folder.")
         self.frames_per_file, self._held_out = frames_per_file, 0
         self._output = Output(path, fps, robot_type, names or {}, {"quality": quality, "keyframes": keyframes})
         path.parent.mkdir(parents=True, exist_ok=True)
