@@ -1,4 +1,4 @@
-"""Picks the dependencies from PADDLE_EMBODIED_INSTALL: cpu (the default), gpu, own-paddle or client."""
+"""Picks the dependencies from PADDLE_EMBODIED_INSTALL: cpu (the default), gpu, own-paddle, onnx or client."""
 
 import os
 
@@ -19,24 +19,29 @@ CLIENT = [
     "pyarrow>=17,<28",
     "filelock>=3.13,<5",
 ]
-TRAINING = [
-    "setuptools",  # Paddle imports it without declaring it
+SERVING = [
+    *CLIENT,
     "safetensors>=0.5,<0.9",
     "ml_dtypes>=0.4,<0.8",
-    "visualdl>=2.5.3,<3",
-    "h5py>=3.10,<4",
     "tokenizers>=0.21,<1",
     "huggingface_hub>=0.34,<3",
+    "pyzmq>=25,<28",
+]
+TRAINING = [
+    *SERVING,
+    "setuptools",  # Paddle imports it without declaring it
+    "visualdl>=2.5.3,<3",
+    "h5py>=3.10,<4",
     "psutil>=5.9,<8",
     "ftfy>=6.1,<7",
     "highspy>=1.9,<2",
     "matplotlib>=3.7,<4",
-    "pyzmq>=25,<28",
 ]
 FLAVOURS = {
-    "cpu": [*CLIENT, *TRAINING, "paddlepaddle>=3.3.1,<3.4"],
-    "gpu": [*CLIENT, *TRAINING, "paddlepaddle-gpu>=3.3.1,<3.4"],
-    "own-paddle": [*CLIENT, *TRAINING],  # beside a build of Paddle for XPU, ROCm or a plug-in device
+    "cpu": [*TRAINING, "paddlepaddle>=3.3.1,<3.4"],
+    "gpu": [*TRAINING, "paddlepaddle-gpu>=3.3.1,<3.4"],
+    "own-paddle": TRAINING,  # beside a build of Paddle for XPU, ROCm or a plug-in device
+    "onnx": [*SERVING, "onnxruntime>=1.19,<2"],
     "client": CLIENT,
 }
 
@@ -46,7 +51,7 @@ if flavour not in FLAVOURS:
 
 setup(
     install_requires=FLAVOURS[flavour],
-    python_requires=">=3.10" if flavour == "client" else ">=3.11",  # robots' computers and RoboTwin have 3.10
+    python_requires=">=3.10" if flavour in ("client", "onnx") else ">=3.11",  # robots' computers and RoboTwin have 3.10
     packages=[*find_packages(include=["paddle_embodied*"]), "paddle_embodied.configs"],
     package_dir={"paddle_embodied.configs": "configs"},
     package_data={"": ["*.yaml", "*.txt", "*.html", "csrc/*", "py.typed"]},

@@ -26,7 +26,8 @@ MAY_IMPORT = {
     "distributed": {"ops"},
     "checkpoint": {"distributed", "ops"},
     "training": {"distributed", "checkpoint", "ops", "transforms"},
-    "serving": {"transforms", "data"},
+    "serving": {"transforms", "data", "nn"},
+    "onnx_export": {"ops", "nn", "serving"},
     "evaluation": {"transforms", "serving", "data"},
 }
 MAY_IMPORT["api"] = set(MAY_IMPORT)

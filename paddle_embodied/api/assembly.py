@@ -59,7 +59,7 @@ from paddle_embodied.nn.layers import narrow_parameters
 from paddle_embodied.nn.lora import add_adapters
 from paddle_embodied.ops import devices
 from paddle_embodied.ops.arrays import upload_ahead
-from paddle_embodied.serving.runner import PolicyRunner
+from paddle_embodied.serving.paddle_runner import PaddleRunner
 from paddle_embodied.training import preparing, run_folder
 from paddle_embodied.training.logs import open_logs
 from paddle_embodied.training.previews import Previews
@@ -161,7 +161,7 @@ def _action_errors(source: Windows, batches: "Batches", trainer: Trainer) -> Act
     data, training, ranks = batches.data, trainer.config, trainer.world
     pipeline = Pipeline(data.family, data.statistics, [Encode(batches.encoders.features)] if batches.encoders else [])
     computing = functools.partial(trainer.device.autocast, training.dtype)
-    runner = PolicyRunner(trainer.policy, data.family, pipeline, computing=computing)
+    runner = PaddleRunner(trainer.policy, data.family, pipeline, computing=computing)
     at_once = -(-trainer.batch_size // (ranks.size * training.micro_batches(ranks.size, trainer.batch_size)))
     count = min(training.eval_action_samples, training.eval_samples)
     return ActionErrors(runner, source, count, ranks.rank, ranks.size, at_once)

@@ -15,9 +15,10 @@ from typing import Any
 from paddle_embodied.api import policies
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.api.model_card import public_name, write_card
+from paddle_embodied.api.onnx_exports import require_exportable, write_onnx
 from paddle_embodied.api.origin import PathLike, config_of
 from paddle_embodied.checkpoint.exporting import MODEL_FILE, own_tensors, save_tensors, upstream_tensors
-from paddle_embodied.checkpoint.native import write_description
+from paddle_embodied.checkpoint.native import ONNX, write_description
 from paddle_embodied.checkpoint.reading import MANIFEST
 from paddle_embodied.core import advantage
 from paddle_embodied.core.config import RunConfig
@@ -28,7 +29,7 @@ from paddle_embodied.core.model import Model
 
 logger = logging.getLogger(__name__)
 
-OUR_LAYOUTS = ("native", "upstream")
+OUR_LAYOUTS = ("native", "upstream", ONNX)
 _MOVED = "after_moving.py"
 _MOVING_SCRIPT = '''"""Run this after moving the folder. It corrects the paths by which that names its own parts."""
 
@@ -47,11 +48,17 @@ script.write_text(script.read_text("utf-8").replace(repr(OLD), repr(str(script.p
 
 
 def export(
-    source: PathLike, out: PathLike, layout: str = "native", weights: str | None = None, settings: Sequence[str] = ()
+    source: PathLike,
+    out: PathLike,
+    layout: str = "native",
+    weights: str | None = None,
+    settings: Sequence[str] = (),
+    dtype: str = "float32",
 ) -> Path:
     """Writes whole float32 weights, with adapters merged, and all else that serving needs.
 
     `weights` is "ema" or "raw". Unset, it is the moving average if the run kept one. `settings` are `load_policy`'s.
+    The `onnx` layout also takes the `dtype` float16.
     """
     out = Path(out).expanduser().resolve()
     require(is_free(out), f"{out} already exists. Choose another --out.")
@@ -59,6 +66,9 @@ def export(
     config = dataclasses.replace(config_of(origin), model=model.config)
     embodiment = origin.request.robot.embodiment
     _check_weights_choice(weights, origin, config)
+    require(layout == ONNX or dtype == "float32", f"--layout {layout} is written in float32. Leave --dtype out.")
+    if layout == ONNX:
+        require_exportable(model, dtype)
     writer = None if layout in OUR_LAYOUTS else _foreign_layout(layout, model)
     require(
         writer or not (origin.sections and embodiment),
@@ -72,12 +82,16 @@ def export(
     policy = policies.build_lazily(model)
     matched = policies.match_whole(origin, policy, model)
     own = own_tensors(matched.shapes, matched.read)
-    tensors = own if layout == "native" else upstream_tensors(own, model.weight_map(policy))
+    tensors = own if layout in ("native", ONNX) else upstream_tensors(own, model.weight_map(policy))
     encoders = Encoders(model, origin.folder)
     with _new_folder(out) as folder:
         if writer is None:
             public_config, public_history = _without_paths(config, origin)
             write_description(folder, public_config, model, public_history, layout)
+        if layout == ONNX:
+            load = functools.partial(policies.make_runner, origin, model, device="cpu")
+            write_onnx(folder, model, load, policy, matched.read, dtype)
+        elif writer is None:
             save_tensors(folder / MODEL_FILE, tensors, sharded=True)
             encoders.export(folder)
         else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle_embodied import __version__
 from paddle_embodied.api.origin import config_of, run_folder_of
-from paddle_embodied.checkpoint.native import FILE
+from paddle_embodied.checkpoint.native import FILE, ONNX
 from paddle_embodied.checkpoint.reading import MANIFEST
 from paddle_embodied.core.episode_records import EpisodeRecord
 from paddle_embodied.core.errors import UserError
@@ -64,6 +64,8 @@ def write_card(folder: Path, origin: Origin, model: Model, layout: str, has_serv
     lines += ["", "## Running it", "", "```sh", f"paddle-embodied {command}", "```"]
     if layout in _OTHER_LOADERS:
         lines += ["", f"The folder is in the layout of {_OTHER_LOADERS[layout]}, whose loader takes it too."]
+    elif layout == ONNX:
+        lines += ["", "It holds ONNX graphs, and needs no Paddle: install with `PADDLE_EMBODIED_INSTALL=onnx`."]
     (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

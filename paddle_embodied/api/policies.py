@@ -1,15 +1,17 @@
 """Builds a policy, gives it an origin's weights, and makes it ready to act."""
 
 import dataclasses
+import importlib.util
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from paddle_embodied.api.configs import as_built, name_of
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.api.memory import explaining_memory, serving_advice
+from paddle_embodied.api.onnx_exports import onnx_runner
 from paddle_embodied.api.origin import (
     PathLike,
     config_of,
@@ -31,10 +33,8 @@ from paddle_embodied.core.sample import UNNAMED, seeded
 from paddle_embodied.core.settings import build
 from paddle_embodied.robots.conventions import shown_by_data
 from paddle_embodied.robots.embodiment import Embodiment, RobotKeys
+from paddle_embodied.serving.runner import PolicyRunner
 from paddle_embodied.transforms.pipeline import Pipeline
-
-if TYPE_CHECKING:
-    from paddle_embodied.serving.runner import PolicyRunner
 
 logger = logging.getLogger(__name__)
 
@@ -167,10 +167,17 @@ def make_runner(
     device: str = "auto",
     dtype: str | None = None,
     cuda_graphs: bool = False,
-) -> "PolicyRunner":
+) -> PolicyRunner:
+    if origin.is_onnx:
+        return onnx_runner(origin, model, seed, device, dtype, cuda_graphs)
+    require(
+        importlib.util.find_spec("paddle"),
+        f"{origin.name} needs Paddle, which this install lacks. Where the policy was trained, run `paddle-embodied "
+        "export --layout onnx`, and bring that folder here.",
+    )
     from paddle_embodied.api.placing import Placement
     from paddle_embodied.nn.replaying import ReplayedSampling
-    from paddle_embodied.serving.runner import PolicyRunner
+    from paddle_embodied.serving.paddle_runner import PaddleRunner
 
     require(
         model.robots,
@@ -197,7 +204,7 @@ def make_runner(
         policy.predict = replayed
     computing = placement.serving(on_change=replayed.forget)
     embodiment = request.robot.embodiment
-    runner = PolicyRunner(policy, model, pipeline, seed, embodiment, computing, request.model, origin.name)
+    runner = PaddleRunner(policy, model, pipeline, seed, embodiment, computing, request.model, origin.name)
     for other_seed in range(2 * cuda_graphs):  # a graph is recorded from two requests that differ
         twin = runner.session()
         twin.reset(other_seed)
@@ -213,13 +220,13 @@ def load_policy(
     dtype: str | None = None,
     steps: int | None = None,
     cuda_graphs: bool = False,
-) -> "PolicyRunner":
+) -> PolicyRunner:
     """A policy that takes raw observations and returns actions in robot units.
 
     `source` is one of our runs, checkpoints or exports, or another project's policy folder, by path or hub name.
     `settings` say what such a folder does not, as in `["robot.cameras=[top,wrist]", "model.action_horizon=10"]`.
     `dtype` is the type of the weights. Unset, it is bfloat16 on an accelerator, and float32 on a CPU, which
     also takes int8. `steps` is the number of denoising steps. Fewer are faster. With `cuda_graphs`, a GPU replays
-    each chunk's kernels from a recording.
+    each chunk's kernels from a recording. For an ONNX export, `device` names one of ONNX Runtime's providers.
     """
     return make_runner(*open_stored(source, settings, steps=steps), seed, device, dtype, cuda_graphs)

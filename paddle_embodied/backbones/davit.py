@@ -16,6 +16,7 @@ from paddle_embodied.nn.layers import MLP, Embedding, LayerNorm, Linear, constan
 from paddle_embodied.nn.positions import Angles
 from paddle_embodied.ops import grids, precision
 from paddle_embodied.ops.arrays import constant
+from paddle_embodied.ops.attention import for_each_sample
 from paddle_embodied.ops.channel_attention import channel_attention
 
 _EPSILON = 1e-5
@@ -50,7 +51,7 @@ class Downsampling(nn.Layer):
 
 
 class Windows(NamedTuple):
-    """The tokens of some images, window after window.
+    """The tokens of an image, window after window.
 
     The reference pads the windows at an image's edge with zero tokens, and attends to them. Those tokens are all equal,
     so one blank token whose score is raised by the log of their number gives the same result. The blank token is the
@@ -64,19 +65,18 @@ class Windows(NamedTuple):
 
 
 @functools.lru_cache(64)
-def cut_into_windows(images: int, rows: int, columns: int, side: int) -> Windows:
-    blank = images * rows * columns
-    members, biases = [], []
-    for grid in np.arange(blank).reshape(images, rows, columns):
-        for top, left in np.ndindex(math.ceil(rows / side), math.ceil(columns / side)):
-            real = grid[top * side : (top + 1) * side, left * side : (left + 1) * side].ravel()
-            missing = side**2 - len(real)
-            biases += [0.0] * len(real)
-            if missing:
-                members.append(np.append(real, blank))
-                biases.append(np.log(missing))
-            else:
-                members.append(real)
+def cut_into_windows(rows: int, columns: int, side: int) -> Windows:
+    blank, members, biases = rows * columns, [], []
+    grid = np.arange(blank).reshape(rows, columns)
+    for top, left in np.ndindex(math.ceil(rows / side), math.ceil(columns / side)):
+        real = grid[top * side : (top + 1) * side, left * side : (left + 1) * side].ravel()
+        missing = side**2 - len(real)
+        biases += [0.0] * len(real)
+        if missing:
+            members.append(np.append(real, blank))
+            biases.append(np.log(missing))
+        else:
+            members.append(real)
     order = np.concatenate(members)
     ranges = Ranges.blocks([len(window) for window in members])
     return Windows(order, np.argsort(order)[:blank], np.array(biases, np.float32), ranges)
@@ -91,11 +91,12 @@ class WindowAttention(nn.Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         images, rows, columns, width = x.shape
-        windows = cut_into_windows(images, rows, columns, self.side)
-        in_windows = ops.reordered(x.reshape([-1, width]), windows.order)
+        windows = cut_into_windows(rows, columns, self.side)
+        in_windows = ops.reordered(x.reshape([-1, width]), windows.order, images)
         q, k, v = project(in_windows, self.qkv, parts=3, head_size=width // self.heads)
-        mixed = ops.attention(q, k, v, windows.ranges, key_bias=constant(windows.key_bias))
-        return self.proj.added_to(residual, ops.reordered(mixed, windows.back).reshape(x.shape))
+        key_bias = constant(windows.key_bias).tile([images])
+        mixed = ops.attention(q, k, v, for_each_sample(windows.ranges, images), key_bias=key_bias)
+        return self.proj.added_to(residual, ops.reordered(mixed, windows.back, images).reshape(x.shape))
 
 
 class ChannelAttention(nn.Layer):

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.backbones.patch_grids import merge_order
 from paddle_embodied.core.errors import require

@@ -6,9 +6,10 @@ These are built with a batch, or inside `predict`. `to_tensors` turns their arra
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.ranges import Ranges, Span, offsets

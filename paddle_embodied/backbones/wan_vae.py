@@ -11,10 +11,10 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import paddle
 from paddle import Tensor, nn
+from typing_extensions import Self
 
 from paddle_embodied import ops
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE, WanVaeSize

@@ -20,6 +20,7 @@ from paddle_embodied.robots.statistics import summaries_from_json, summaries_to_
 
 FORMAT_VERSION = 3
 RUN_FILE = "run.json"  # in a run's folder: the settings of its latest start
+ONNX = "onnx"  # the layout of an export that has graphs in place of weights
 FILE, STATISTICS_FILE, EPISODES_FILE = "run_config.json", "statistics.json", "trained_episodes.json"
 
 
@@ -48,6 +49,7 @@ class NativeLayout(Layout):
         training = build(TrainingConfig, origin.sections["training"], "training")
 
         def open_weights() -> Weights:
+            require(not origin.is_onnx, f"{folder} is an ONNX export, which only acts. Give the run that it came from.")
             stored = Checkpoint(path, self.averaged) if checkpoints else weights_in(LocalFolder(path))
             return MergedAdapters(stored, training.lora_alpha / training.lora_r)
 
@@ -76,6 +78,7 @@ class NativeLayout(Layout):
                 sections={section: values[section] for section in ("data", "training")},
                 own_episodes=episodes["own"],
                 has_our_names=values["layout"] == self.name,
+                is_onnx=values["layout"] == ONNX,
                 name=str(path),
                 family=family,
             )

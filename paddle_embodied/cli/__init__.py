@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if importlib.util.find_spec("paddle"):
                 raise
             mend = "Install it again without PADDLE_EMBODIED_INSTALL, or run this command where the policy is."
-            report_failure(error, f"Error: This needs {error.name}, which a client's install lacks. {mend}")
+            report_failure(error, f"Error: This needs {error.name}, which this install lacks. {mend}")
             return 1
         except KeyboardInterrupt:
             return 130

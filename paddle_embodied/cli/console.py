@@ -1,6 +1,7 @@
 """What the commands print, and what they keep Paddle from printing."""
 
 import contextlib
+import importlib.util
 import io
 import logging
 import os
@@ -43,6 +44,13 @@ def table_lines(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def import_paddle_if_installed() -> bool:
+    """For a command that may be given an ONNX export."""
+    if is_installed := bool(importlib.util.find_spec("paddle")):
+        import_paddle()
+    return is_installed
 
 
 def import_paddle() -> None:

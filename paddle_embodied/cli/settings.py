@@ -50,7 +50,8 @@ def paths_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     """For commands that run a trained policy."""
-    parser.add_argument("--device", default="auto", help="cpu, gpu, gpu:1, xpu or a plug-in's name. [auto]")
+    text = "cpu, gpu, gpu:1, xpu or a plug-in's name. For an ONNX export, a provider such as tensorrt. [auto]"
+    parser.add_argument("--device", default="auto", help=text)
     text = "The type of the weights. int8 is for a CPU. [bfloat16 on an accelerator, float32 on a CPU]"
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "int8"), help=text)
 

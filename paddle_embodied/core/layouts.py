@@ -83,6 +83,7 @@ class Origin:
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # `data` and `training`, of its run
     own_episodes: Sequence[EpisodeRecord] = ()  # what that run trained on
     has_our_names: bool = False  # whether its tensors are named as our parameters are
+    is_onnx: bool = False  # if it has graphs, and no weights that could be opened
 
     # Whoever opens the folder adds these.
     name: str = "random weights"

@@ -14,6 +14,7 @@ from paddle_embodied.core.errors import UserError, brief, require
 from paddle_embodied.core.layouts import Layout
 from paddle_embodied.core.processors import EPISODES, EpisodeProcessor, Processor
 from paddle_embodied.core.sample import Robot
+from paddle_embodied.core.sampling import Sampler
 from paddle_embodied.core.text import Tokenizer, load_tokenizer
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.robots.conventions import Conventions
@@ -77,6 +78,7 @@ class Model(abc.ABC, Generic[Config]):
     sample_kinds: ClassVar[tuple[str, ...]]  # what it learns from: EPISODES, CONVERSATIONS
     layouts: ClassVar[Sequence[Layout]] = ()  # other projects' policy folders that it reads or writes
     steps_setting: ClassVar[str] = "inference_steps"  # the field of its config that --steps sets
+    sampler_class: ClassVar[type[Sampler] | None] = None  # what its policy's `predict` runs, for an ONNX export
     reads_text: ClassVar[bool] = True  # if not, it has no tokenizer, and needs no instructions and no prompt
 
     def __init__(self, config: Config, robots: Sequence[Embodiment | Robot], tokenizer_source: Any = None) -> None:

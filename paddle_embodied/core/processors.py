@@ -125,6 +125,10 @@ class EpisodeProcessor(Processor):
         """
         raise UserError(f"{type(self).__name__} needs a method `observation_batch`, or else `collate`.")
 
+    def with_given_actions(self, batch: Any, steps: Sequence[int]) -> Any:
+        """The observation batch, for a network that is told how many of each sample's first actions have no noise."""
+        return batch
+
     def training_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Batch:
         """What `Policy.forward` takes. Usually a `TrainingBatch`: the observation batch, with targets added."""
         raise UserError(f"{type(self).__name__} needs a method `training_batch`, or else `collate`.")

@@ -24,6 +24,17 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def named_leaves(tree: Any, path: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Each leaf by its path, such as `angles.cos`, in the order of `map_leaves`."""
+    if isinstance(tree, list | tuple):
+        tree = dict(enumerate(tree))
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if not isinstance(tree, Mapping):
+        return {".".join(path) or "batch": tree}
+    return {name: leaf for key, item in tree.items() for name, leaf in named_leaves(item, (*path, str(key))).items()}
+
+
 def leaves(tree: Any, kind: type) -> list[Any]:
     """Every leaf that is a `kind`."""
     if isinstance(tree, kind):

@@ -5,7 +5,9 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.files import is_free, write_json

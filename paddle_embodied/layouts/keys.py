@@ -4,7 +4,9 @@ import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
+
+from typing_extensions import Self
 
 from paddle_embodied.core.config_files import merge
 from paddle_embodied.core.errors import UserError, brief, require

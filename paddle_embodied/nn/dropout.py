@@ -1,6 +1,5 @@
 """Skipped branches, and residual branches and attention with dropout. A rate of 0 costs nothing."""
 
-import functools
 from typing import Any
 
 import paddle
@@ -11,6 +10,7 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import Linear, feed_forward
 from paddle_embodied.ops.arrays import is_recording
+from paddle_embodied.ops.attention import for_each_sample
 
 
 def path_factors(x: Tensor, rate: float) -> Tensor | None:
@@ -56,6 +56,5 @@ def attention_within_samples(q: Tensor, k: Tensor, v: Tensor, samples: int, rate
     return functional.scaled_dot_product_attention(q, k, v, dropout_p=rate).reshape(shape)
 
 
-@functools.lru_cache(64)
 def sample_ranges(samples: int, queries: int, keys: int) -> Ranges:
-    return Ranges.blocks([queries] * samples, [keys] * samples)
+    return for_each_sample(Ranges([(0, queries, 0, keys)]), samples)

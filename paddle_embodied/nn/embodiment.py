@@ -12,6 +12,7 @@ from paddle_embodied import ops
 from paddle_embodied.core.ranges import Slots
 from paddle_embodied.nn.layers import Embedding, constant_parameter, normal_parameter
 from paddle_embodied.ops.arrays import constant
+from paddle_embodied.ops.exporting import exportable
 
 
 class CategoryLinear(nn.Layer):
@@ -67,12 +68,14 @@ class DomainLinear(nn.Layer):
         return _linear_by_slot(x, self.fc(used).reshape([-1, *self.sizes]), self.bias(used), slots)
 
 
+@exportable
 def _used(slots: Slots, available: int) -> np.ndarray:
     if slots.used[-1] >= available:
         raise ValueError(f"Slot {slots.used[-1]} is asked of a layer that has {available}.")
     return slots.used
 
 
+@exportable
 def _linear_by_slot(x: Tensor, weights: Tensor, biases: Tensor, slots: Slots) -> Tensor:
     """`weights` and `biases` hold the slots in use, in order."""
     if x.ndim != 2 or x.shape[0] != slots.tokens:

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from paddle_embodied.core.advantage import Guidance
+from paddle_embodied.core.chunking import Steering
+
 TRAIN_STEPS = 1000  # a network's time is this many times σ
 
 
@@ -66,3 +69,17 @@ def euler(velocity: Callable[[Any, float], Any], noise: Any, levels: Sequence[fl
     for reached in euler_steps(velocity, noise, levels):
         x = reached
     return x
+
+
+def sample(network: Any, batch: Any, steering: Steering | None = None, guidance: Guidance | None = None) -> Any:
+    """The actions of a network that has the `observe`, `velocity` and `times` of a `FlowPolicy`."""
+    contexts = [network.observe(item) for item in ([batch] if guidance is None else [batch, guidance.unlabelled])]
+
+    def velocity(x: Any, t: float) -> Any:
+        found = network.velocity(x, t, contexts[0])
+        if guidance is not None:
+            unlabelled = network.velocity(x, t, contexts[1]).astype("float32")
+            found = unlabelled + guidance.strength * (found.astype("float32") - unlabelled)
+        return found if steering is None else steering.steered(found.astype("float32"), x, t)
+
+    return euler(velocity, batch.noise if steering is None else steering.start(batch.noise), network.times())

@@ -37,10 +37,6 @@ class FlowPolicy(nn.Layer, metaclass=abc.ABCMeta):
     def times(self) -> Sequence[float]:
         return flow.schedule(self.inference_steps, self.shift).tolist()
 
-    def prepared_for(self, batch: Any, steering: Steering) -> Any:
-        """The batch, changed if the network must be told which actions are given."""
-        return batch
-
     def at_shared_lengths(self, batch: Any) -> Iterator[Any]:
         """Batches with the same actions, padded to each of a few sizes from the smallest up. Each size is one graph."""
         yield batch
@@ -49,21 +45,4 @@ class FlowPolicy(nn.Layer, metaclass=abc.ABCMeta):
         self, batch: Any, memory: Any = None, steering: Steering | None = None, guidance: Guidance | None = None
     ) -> tuple[Tensor, None]:
         """With `steering`, the chunks continue the ones that are being played. See `core.chunking`."""
-        batches = [batch] if guidance is None else [batch, guidance.unlabelled]
-        contexts = [self.observe(item if steering is None else self.prepared_for(item, steering)) for item in batches]
-
-        def velocity(x: Tensor, t: float) -> Tensor:
-            labelled = self.velocity(x, t, contexts[0])
-            if guidance is None:
-                return labelled
-            unlabelled = self.velocity(x, t, contexts[1]).astype("float32")
-            return unlabelled + guidance.strength * (labelled.astype("float32") - unlabelled)
-
-        if steering is None:
-            return flow.euler(velocity, batch.noise, self.times()), None
-        on_device: Steering = to_tensors(steering)
-
-        def steered(x: Tensor, t: float) -> Tensor:
-            return on_device.steered(velocity(x, t).astype("float32"), x, t)
-
-        return flow.euler(steered, on_device.start(batch.noise), self.times()), None
+        return flow.sample(self, batch, None if steering is None else to_tensors(steering), guidance), None

@@ -1,9 +1,10 @@
 """Rotary angles and sinusoids. They are made on the host, where a batch's layout is known."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 
 def frequencies(count: int, base: float) -> np.ndarray:

@@ -9,6 +9,7 @@ from paddle.nn import functional
 
 from paddle_embodied.ops.compiling import compiled
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 from paddle_embodied.ops.self_check import SelfCheck
 
 
@@ -28,6 +29,7 @@ ACTIVATIONS = {
 }
 
 
+@exportable
 def activation(x: Tensor, kind: str, up: Tensor | None = None) -> Tensor:
     """kind(x), times `up` if given."""
     if up is not None and up.shape != x.shape:

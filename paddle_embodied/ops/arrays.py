@@ -14,6 +14,7 @@ from paddle import Tensor
 
 from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.ops import devices, internals
+from paddle_embodied.ops.exporting import exportable
 
 _LEAST_MAPPED = 1 << 24  # bytes. Smaller holes are soon filled again
 _CONSTANTS = 256  # that stay on the device
@@ -59,6 +60,7 @@ def is_recording() -> bool:
     return _kept.get() is not None
 
 
+@exportable
 def to_tensor(array: np.ndarray, is_batch: bool = False) -> Tensor:
     """On this rank's device. The host does not wait for a copy to a GPU, unless it is of a large weight."""
     if is_recording():  # the graph would read host memory that is freed after its first replay
@@ -74,6 +76,7 @@ def to_tensor(array: np.ndarray, is_batch: bool = False) -> Tensor:
     return tensor
 
 
+@exportable
 def constant(array: np.ndarray) -> Tensor:
     """For an index or a table that a pass makes again and again: it is sent to the device once. Never change it."""
     return _shared(_uploaded(array.tobytes(), array.dtype, array.shape, paddle.get_device()))

@@ -1,5 +1,6 @@
 """Attention over ranges: keys that a query does not see cost nothing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +11,13 @@ from paddle import Tensor
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import precision, self_check
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 from paddle_embodied.ops.gpu.attention import WIDEST_HEAD, FlashChecks, MaskedRanges, flash_attention
 from paddle_embodied.ops.plain_attention import plain_attention
 from paddle_embodied.ops.self_check import TOKENS, SelfCheck
 
 
+@exportable
 def attention(
     q: Tensor,
     k: Tensor,
@@ -54,6 +57,18 @@ def attention(
         if mixed is None and isinstance(ranges, MaskedRanges):
             raise RuntimeError("this attention cannot take its mask as an input")
         return (plain_attention(q * scale, k, v, key_bias, ranges) if mixed is None else mixed).reshape(shape)
+
+
+@exportable
+@functools.lru_cache(64)
+def for_each_sample(ranges: Ranges, samples: int) -> Ranges:
+    """One sample's ranges, which cover all its queries and keys, for so many samples laid end to end."""
+    starts = [(sample * ranges.queries, sample * ranges.keys) for sample in range(samples)]
+    return Ranges(
+        (q + span.q_start, q + span.q_end, k + span.k_start, k + span.k_end, span.causal)
+        for q, k in starts
+        for span in ranges.spans
+    )
 
 
 def _check(name: str, head_size: int, *layouts: Ranges) -> SelfCheck:

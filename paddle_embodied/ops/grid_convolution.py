@@ -10,6 +10,7 @@ from paddle.nn import functional
 
 from paddle_embodied.ops import precision
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 
 
 def windows_of(shape: Sequence[int], kernel: Sequence[int], outputs: int, stride: int) -> tuple[np.ndarray, list[int]]:
@@ -24,6 +25,7 @@ def windows_of(shape: Sequence[int], kernel: Sequence[int], outputs: int, stride
     return np.array([images, inputs, outputs, *pairs], np.int64), [images, *result, outputs]
 
 
+@exportable
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, residual: Tensor | None = None
 ) -> Tensor:
@@ -41,6 +43,7 @@ def convolve(
     return y if residual is None else y + residual
 
 
+@exportable
 def convolve_transposed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Doubles the length of a sequence: the transpose of `convolve` at a stride of 2. The weight is [4, out, in]."""
     (samples, steps, inputs), outputs = x.shape, bias.shape[0]
@@ -63,6 +66,7 @@ def _plain(convolution: Any, x: Tensor, weight: Tensor, stride: int) -> Tensor:
     return convolution(x, weight.transpose([3, 2, 0, 1]), stride=stride, padding=padding, data_format="NHWC")
 
 
+@exportable
 def max_pool(x: Tensor, kernel: int, stride: int) -> Tensor:
     """The largest value in the window around every `stride`-th cell of a grid."""
     if native.handles(x):

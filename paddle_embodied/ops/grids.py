@@ -8,8 +8,10 @@ from paddle.nn import functional
 
 from paddle_embodied.ops import precision
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 
 
+@exportable
 def unfold(x: Tensor, kernel: int, stride: int) -> Tensor:
     """The window around every `stride`-th cell, ordered (channel, row, column). With a linear layer, a convolution."""
     if kernel % 2 == 0 or stride < 1:
@@ -22,6 +24,7 @@ def unfold(x: Tensor, kernel: int, stride: int) -> Tensor:
     return windows.transpose([0, 2, 1]).reshape(shape)
 
 
+@exportable
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor, plus_input: bool = False) -> Tensor:
     """Convolves each channel with its own kernel, and adds x if `plus_input`. The weight is [width, 1, 3, 3]."""
     _, _, _, width = x.shape

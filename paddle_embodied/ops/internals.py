@@ -484,6 +484,12 @@ def contents(layer: Any) -> tuple[list[tuple[str, Any]], dict[str, Tensor], dict
     return [item for item in own.items() if item[0][0] != "_"], own["_parameters"], own["_sub_layers"]
 
 
+def replace_tensors(layer: Any, replacement: Callable[[Tensor], Any]) -> None:
+    """Its own parameters and buffers. Paddle would refuse to assign anything but a tensor."""
+    for own in (layer._parameters, layer._buffers):
+        own.update({name: replacement(tensor) for name, tensor in own.items() if tensor is not None})
+
+
 def bare_layer(kind: type, attributes: dict[str, Any], sublayers: dict[str, Any]) -> Any:
     """A layer that can be called, and has only these contents. Its constructor does not run."""
     layer: Any = object.__new__(kind)

@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from paddle_embodied.ops import precision, self_check
 from paddle_embodied.ops.cpu import matrix_libraries, native, products
+from paddle_embodied.ops.exporting import exportable
 from paddle_embodied.ops.gpu import linear as fused
 from paddle_embodied.ops.self_check import SelfCheck
 
@@ -17,6 +18,7 @@ class Affine(NamedTuple):
     bias: Tensor | None = None
 
 
+@exportable
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
     """x [..., in] times weight [in, out], plus bias [out], plus a residual of the result's shape."""
     shape = x.shape

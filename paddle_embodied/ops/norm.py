@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle_embodied.ops import precision
 from paddle_embodied.ops.compiling import compiled
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 from paddle_embodied.ops.gpu import norm as fused
 from paddle_embodied.ops.modulation import for_tokens, in_runs, modulated, table_gradient
 from paddle_embodied.ops.self_check import SelfCheck
@@ -89,6 +90,7 @@ def _about_groups(rows: int, width: int, table_rows: int) -> str:
     return f"groups must be {rows} int32 values below {table_rows}."
 
 
+@exportable
 def _norm(
     x: Tensor,
     scale: Tensor | None,

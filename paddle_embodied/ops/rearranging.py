@@ -13,6 +13,7 @@ from paddle_embodied.core.ranges import offsets
 from paddle_embodied.ops import precision
 from paddle_embodied.ops.arrays import HOST_VALUES, constant
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -55,19 +56,26 @@ def column_parts(x: Tensor, parts: int) -> list[Tensor]:
     return list(native.apply(_ColumnParts, x, parts)) if native.is_tracing() else paddle.split(x, parts, axis=-1)
 
 
-def reordered(x: Tensor, rows: np.ndarray) -> Tensor:
-    """`x[rows]`, with no row taken twice. The number after the last row stands for zeros, and may repeat."""
-    count, *shape = x.shape
+@exportable
+def reordered(x: Tensor, rows: np.ndarray, samples: int = 1) -> Tensor:
+    """`x[rows]` within each of so many equal samples, with no row taken twice.
+
+    The number after a sample's last row stands for zeros, and may repeat.
+    """
+    count, shape = x.shape[0] // samples, x.shape[1:]
     real = rows[rows != count]
     if not len(real) or real.min() < 0 or real.max() >= count or np.bincount(real).max() > 1:
         raise ValueError(f"These are not distinct rows of a tensor that has {count}.")
+    has_blanks = len(real) < len(rows)
+    rows = np.where(rows == count, samples * count, rows + count * np.arange(samples)[:, None]).ravel()
     if native.handles(x):
         return native.apply(_TableRows, x, rows.astype(np.int64))
-    padded = x if len(real) == len(rows) else paddle.concat([x, paddle.zeros([1, *shape], x.dtype)])
+    padded = paddle.concat([x, paddle.zeros([1, *shape], x.dtype)]) if has_blanks else x
     with precision.in_float32():  # no gradients are summed, so autocast need not widen it
         return paddle.gather(padded, constant(rows))
 
 
+@exportable
 def table_rows(table: Tensor, rows: np.ndarray) -> Tensor:
     """`table[rows]`, for a few rows of a large parameter, whose mostly zero gradient is then written only once."""
     if not len(rows) or rows[0] < 0 or rows[-1] >= table.shape[0] or (np.diff(rows) <= 0).any():

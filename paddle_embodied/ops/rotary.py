@@ -7,10 +7,12 @@ from paddle import Tensor
 
 from paddle_embodied.ops import precision
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.exporting import exportable
 from paddle_embodied.ops.gpu import rotary as fused
 from paddle_embodied.ops.self_check import SelfCheck
 
 
+@exportable
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Turns x [tokens, heads, size] by constant angles [tokens, size / 2].
 

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.files import read_text, text_encoding

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tokenizers
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.files import digest, read_text

@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from typing_extensions import Self
 
 from paddle_embodied.core.config_files import merge
 from paddle_embodied.core.errors import UserError, unknown

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
+from typing_extensions import Self
 
 Scaling = Literal["q99", "min_max", "mean_std", "scale", "identity"]
 # The two statistics that each scaling reads. `identity` reads none.

@@ -5,10 +5,10 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import paddle
+from typing_extensions import Self
 
 from paddle_embodied.core import advantage
 from paddle_embodied.core.chunking import Steering
@@ -17,7 +17,6 @@ from paddle_embodied.core.files import digest, short_name
 from paddle_embodied.core.model import Model, Offers
 from paddle_embodied.core.processors import CoTrainingProcessor
 from paddle_embodied.core.sample import Draw, Robot, Sample
-from paddle_embodied.core.trees import map_leaves
 from paddle_embodied.serving import observations
 from paddle_embodied.serving.history import Lookback
 from paddle_embodied.transforms.pipeline import InverseTransform, Pipeline
@@ -39,7 +38,10 @@ class Prepared:
 
 
 class PolicyRunner:
-    """A policy with the memory of one episode. Noise depends on the seed and on the calls since the last reset."""
+    """A policy with the memory of one episode. Noise depends on the seed and on the calls since the last reset.
+
+    The policy takes NumPy arrays. `PaddleRunner` is for one that takes tensors.
+    """
 
     def __init__(
         self,
@@ -114,9 +116,18 @@ class PolicyRunner:
         return Lookback.of(self._windows[robot.embodiment], self.family.episodes.streams)
 
     def _fingerprint(self) -> str:
-        """Tells one policy from another, by the start of each tensor and by settings such as --steps."""
-        starts = [item.flatten()[:64].clone().numpy().tobytes() for item in self.policy.parameters()]
-        return digest([*starts, sorted(self.overrides.items())] if self.overrides else starts)
+        """Tells one policy from another, by its weights and by settings such as --steps."""
+        marks = self._marks_of_weights()
+        return digest([*marks, sorted(self.overrides.items())] if self.overrides else marks)
+
+    def _marks_of_weights(self) -> list[bytes]:
+        return [self.policy.mark]
+
+    def _running(self) -> contextlib.AbstractContextManager[Any]:
+        return self.computing()
+
+    def _as_inputs(self, batch: Any) -> Any:
+        return batch
 
     def infer(
         self, observation: Mapping[str, Any], noise: np.ndarray | None = None, video_noise: np.ndarray | None = None
@@ -166,7 +177,7 @@ class PolicyRunner:
             return raw
         if "subtask" in raw.extras:
             return raw
-        with paddle.no_grad(), self.computing():
+        with self._running():
             return raw.with_extras(subtask=episodes.predict_subtask(self.policy, self.pipeline.apply(raw, None)[0]))
 
     def _steering(self, robot: Robot, inverse: InverseTransform, previous: np.ndarray, delay: int) -> Steering:
@@ -192,20 +203,24 @@ class PolicyRunner:
     def predict(self, requests: Sequence[Prepared], noises: Mapping[str, Any] | None = None) -> list[np.ndarray]:
         """Each request's actions, in the model's units. Several may come from different sessions if `can_batch`."""
         sessions, draws = [request.session for request in requests], [request.draw for request in requests]
-        batch = self.family.episodes.collate([request.sample for request in requests], draws)
+        steering = _joined_steering(requests)
+
+        def collated(samples: Sequence[Sample]) -> Any:
+            batch = self.family.episodes.collate(samples, draws)
+            return batch if steering is None else self.family.episodes.with_given_actions(batch, steering.clean_steps)
+
+        batch = collated([request.sample for request in requests])
         for field, given in (noises or {}).items():
             batch = _with_noise(batch, field, given)
-        steering = _joined_steering(requests)
         unlabelled = [request.unlabelled for request in requests if request.unlabelled]
-        with paddle.no_grad(), self.computing():
+        with self._running():
             options: dict[str, Any] = {} if steering is None else {"steering": steering}
             if unlabelled:
-                other = _as_tensors(self.family.episodes.collate(unlabelled, draws))
-                options["guidance"] = advantage.Guidance(other, self.guidance)
-            actions, sessions[0]._memory = self.policy.predict(_as_tensors(batch), sessions[0]._memory, **options)
+                options["guidance"] = advantage.Guidance(self._as_inputs(collated(unlabelled)), self.guidance)
+            actions, sessions[0]._memory = self.policy.predict(self._as_inputs(batch), sessions[0]._memory, **options)
         for session, draw in zip(sessions, draws, strict=True):
             session._calls = draw.step + 1  # so that a request which is run again counts once
-        return list(actions.astype("float32").numpy())
+        return list(np.asarray(actions.astype("float32")))
 
     def finish(self, request: Prepared, actions: np.ndarray) -> dict[str, Any]:
         # Checked on both sides, since a transform may clip a NaN away, or overflow.
@@ -230,10 +245,6 @@ class PolicyRunner:
         made_up = {"images": images, "state": state, "step": 0, "prompt": "go", "embodiment": name}
         session.predict([session.prepare(made_up)])
         self.can_batch = session._memory is None and not self.family.episodes.streams
-
-
-def _as_tensors(batch: Any) -> Any:
-    return map_leaves(lambda x: paddle.to_tensor(x) if isinstance(x, np.ndarray) else x, batch)
 
 
 def _joined_steering(requests: Sequence[Prepared]) -> Steering | None:

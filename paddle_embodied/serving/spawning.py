@@ -26,8 +26,8 @@ def own_server(
 ) -> Iterator[Endpoint]:
     """On a free loopback port, behind a fresh key. `python` is that of an environment with Paddle."""
     require(
-        python or importlib.util.find_spec("paddle"),
-        "This environment has no Paddle to run the policy. Give --server-python, or start `serve` and give --server.",
+        python or any(map(importlib.util.find_spec, ("paddle", "onnxruntime"))),
+        "This environment cannot run a policy. Give --server-python, or start `serve` and give --server.",
     )
     key = secrets.token_hex(16)
     command = [

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import paddle
+from typing_extensions import Self
 
 from paddle_embodied.core.config import TrainingConfig
 

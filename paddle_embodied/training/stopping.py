@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 
 class StopRequest:

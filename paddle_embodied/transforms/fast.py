@@ -6,9 +6,10 @@ It reads and writes the files of `physical-intelligence/fast`, and runs none of 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import UserError, require
 from paddle_embodied.core.files import read_json, write_json

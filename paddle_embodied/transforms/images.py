@@ -87,6 +87,13 @@ def compact(images: Sequence[np.ndarray]) -> list[np.ndarray]:
     return steps
 
 
+def from_compact(pixels: np.ndarray) -> np.ndarray:
+    """What `ops.signed_pixels` gives, on the host."""
+    if pixels.dtype == np.int16:
+        return to_signed(pixels / np.float32(PIXEL_STEPS) + 128)
+    return to_signed(pixels) if pixels.dtype == np.uint8 else pixels
+
+
 def patchify(images: np.ndarray, patch: int) -> np.ndarray:
     """[N, H, W, C] to one row a patch, ordered (channel, row, column) like a convolution's kernel."""
     count, height, width, channels = images.shape

@@ -3,7 +3,8 @@
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Transform

@@ -4,7 +4,8 @@
 
 It builds stand-ins for `lerobot/pi05_base` and PaliGemma's tokenizer in a private hub cache: their layouts and sizes,
 with random values. Then it trains adapters for two steps, serves one chunk, exports for LeRobot, and compares the
-export with the tensors that LeRobot's PI05Policy asks for. Nothing is downloaded.
+export with the tensors that LeRobot's PI05Policy asks for. With --onnx it exports to ONNX, and serves that. Nothing is
+downloaded.
 """
 
 import argparse
@@ -183,6 +184,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset")
     parser.add_argument("--small", action="store_true", help="a tiny model, to try the script itself")
+    parser.add_argument("--onnx", action="store_true", help="export to ONNX in place of LeRobot's layout")
     parser.add_argument("--scratch", default=tempfile.gettempdir(), help="where its files lie while it runs")
     parser.add_argument("--build-into", type=Path, help=argparse.SUPPRESS)  # the first stage, in a process of its own
     arguments, more = parser.parse_known_args()
@@ -198,9 +200,11 @@ def main() -> None:
         run_stage("build", [__file__, *sys.argv[1:], "--build-into", cache], cache)
         train(run, cache, arguments.dataset, more)
         shutil.rmtree(cache)  # the run must stand alone, and the export needs the space
-        serve(run, cache)
-        run_stage("export", ["-m", "paddle_embodied", "export", run, "--layout", "lerobot", "--out", export], cache)
-        check_export(export, arguments.small)
+        layout = "onnx" if arguments.onnx else "lerobot"
+        run_stage("export", ["-m", "paddle_embodied", "export", run, "--layout", layout, "--out", export], cache)
+        serve(export if arguments.onnx else run, cache)
+        if not arguments.onnx:
+            check_export(export, arguments.small)
 
 
 if __name__ == "__main__":

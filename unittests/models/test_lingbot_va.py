@@ -18,7 +18,7 @@ from paddle_embodied.models.lingbot_va.clips import Clip, Noise, training_batch
 from paddle_embodied.nn import flow
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.robots.statistics import Summary
-from paddle_embodied.serving.runner import PolicyRunner
+from paddle_embodied.serving.paddle_runner import PaddleRunner
 from paddle_embodied.transforms.pipeline import Pipeline
 from paddle_embodied.transforms.rotations import quaternion_to_matrix
 from unittests.models.lingbot_va_cases import CASES, PROMPTS
@@ -83,7 +83,7 @@ class Loaded:
         )
 
     def runner(self):
-        return PolicyRunner(self.policy, self.family, self.pipeline)
+        return PaddleRunner(self.policy, self.family, self.pipeline)
 
     def observation(self, name, count):
         state = np.tile([0, 0, 0, 0, 0, 0, 1, 0], 2)[: len(self.config.action_channels)]

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     require(arguments.episodes > 0, "--episodes must be at least 1.")
-    console.import_paddle()
+    console.import_paddle_if_installed()
     from paddle_embodied.api.comparing import compare
 
     settings.apply_imports(arguments)

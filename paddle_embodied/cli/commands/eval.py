@@ -99,7 +99,7 @@ def _open_loop(arguments: argparse.Namespace, sources: list[str], protocol: Any,
     unused = [*_given(arguments, _EFFORT), *protocol.options, *(["instructions"] if protocol.instructions else [])]
     unused += _given(arguments, ("api_key", "server_python", "delay_steps", "chunking", "takeover"))
     require(not unused, f"Open-loop evaluation has no use for {', '.join(unused)}. Choose episodes with --episode-ids.")
-    console.import_paddle()
+    console.import_paddle_if_installed()
     from paddle_embodied.api.open_loop import open_loop
 
     settings.apply_imports(arguments)

@@ -45,14 +45,15 @@ def run(arguments: argparse.Namespace) -> None:
     )
     require(arguments.max_batch >= 1, "--max-batch must be 1 or more.")
     port = DEFAULT_PORTS[arguments.protocol] if arguments.port is None else arguments.port
-    console.import_paddle()
+    if console.import_paddle_if_installed():
+        from paddle_embodied.ops.cpu.machine import tune_allocator
+
+        tune_allocator()
     from paddle_embodied import api
-    from paddle_embodied.ops.cpu.machine import tune_allocator
     from paddle_embodied.serving.server import listen
 
     # A busy port should fail before the slow load. It is let go again, so that early clients are refused, not stuck.
     listen(arguments.host, port).close()
-    tune_allocator()
     settings.apply_imports(arguments)
     options = {name: vars(arguments)[name] for name in ("seed", "settings", "device", "dtype", "steps", "cuda_graphs")}
     runner = api.load_policy(arguments.source, **options)

@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import brief, require, unknown
 from paddle_embodied.core.sample import Robot, Transform

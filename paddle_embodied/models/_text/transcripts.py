@@ -5,9 +5,10 @@ A conversation's images come before all of its text. What is given is seen both 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core.ranges import Span
 from paddle_embodied.core.settings import setting

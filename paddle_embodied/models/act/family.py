@@ -14,6 +14,7 @@ from paddle_embodied.core.sample import Draw, Robot, Sample, Transform
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models._visuomotor.family import VisuomotorFamily
 from paddle_embodied.models.act.config import ActConfig
+from paddle_embodied.models.act.ensemble import Ensemble
 from paddle_embodied.models.act.layouts import ActLayout
 from paddle_embodied.models.act.processing import Observations, Targets
 from paddle_embodied.robots.statistics import Statistics
@@ -23,6 +24,7 @@ from paddle_embodied.transforms.vectors import Normalize
 @register_model("act")
 class Act(VisuomotorFamily[ActConfig]):
     config_class = ActConfig
+    sampler_class = Ensemble
     layouts = (ActLayout(),)
 
     def check(self) -> None:

@@ -1,8 +1,8 @@
 """The network of ACT."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -13,13 +13,12 @@ from paddle_embodied.core.model import Offers
 from paddle_embodied.core.sample import Robot
 from paddle_embodied.core.weights import WeightMap
 from paddle_embodied.models.act.config import ActConfig
+from paddle_embodied.models.act.ensemble import Ensemble, Sums
 from paddle_embodied.models.act.processing import Observations, Targets, grid_positions, sequence_positions
 from paddle_embodied.models.act.transformer import Places, Transformer
 from paddle_embodied.nn.layers import Embedding, Linear
 from paddle_embodied.nn.naming import upstream_names
 from paddle_embodied.ops.arrays import constant
-
-Ensemble = tuple[Tensor, int]  # the weighted sums of the actions still to come, and the calls so far
 
 _HIDDEN = -1e4  # added to the scores of padding
 _LEROBOT = (
@@ -111,10 +110,10 @@ class ActPolicy(nn.Layer):
             return self.image_in(self.backbone(paddle.concat(views))).split(len(views))
         return [self.image_in(self.backbone(view)) for view in views]
 
-    def actions(
+    def observe(
         self, seen: Observations, style: Tensor | None = None, codes: Sequence[Tensor | None] = (None, None)
     ) -> Tensor:
-        """[samples, horizon, width]. `codes` are for the dropout of the encoder and of the decoder."""
+        """The actions, [samples, horizon, width]. `codes` are for the dropout of the encoder and of the decoder."""
         config = self.config
         samples = next(item for item in (seen.state, seen.environment, *seen.views) if item is not None).shape[0]
         style = paddle.zeros([samples, config.latent_dim]) if style is None else style
@@ -143,24 +142,12 @@ class ActPolicy(nn.Layer):
             style = mean + (log_variance / 2).exp() * targets.style_noise
             divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
             sums = {"kl": divergence * self.config.kl_weight, "log/kl": divergence}
-        errors = (self.actions(seen, style, codes[1:]) - targets.actions).abs()
+        errors = (self.observe(seen, style, codes[1:]) - targets.actions).abs()
         return sums | {"action": (errors * targets.weights).sum()}
 
-    def predict(self, batch: Observations, memory: Ensemble | None = None) -> tuple[Tensor, Ensemble | None]:
-        chunk, decay = self.actions(batch), self.config.temporal_ensemble
-        return (chunk, None) if decay is None else _ensembled(chunk, memory, decay)
+    def predict(self, batch: Observations, memory: Sums | None = None) -> tuple[Any, Sums | None]:
+        return Ensemble(self.config).predict(self, batch, memory)
 
     def weight_map(self) -> WeightMap:
         ignored = (r"model\.vae_encoder_pos_enc", r"model\.encoder_env_state_input_proj\..*")
         return WeightMap(upstream_names(self, _LEROBOT), ignored, optional=_ROBOTS_OWN)
-
-
-def _ensembled(chunk: Tensor, memory: Ensemble | None, decay: float) -> tuple[Tensor, Ensemble]:
-    """The present action alone, as the weighted mean of every chunk that has predicted it."""
-    horizon, zeros = chunk.shape[1], paddle.zeros_like(chunk)
-    sums, calls = memory or (zeros, 0)
-    weights = np.exp(-decay * np.arange(horizon), dtype=np.float32)
-    earlier = np.minimum(calls, np.arange(horizon)[::-1])  # how many chunks have covered each of this one's steps
-    sums = sums + chunk * constant(weights[earlier, None])
-    present = sums[:, :1] / float(weights[: earlier[0] + 1].sum())
-    return present, (paddle.concat([sums[:, 1:], zeros[:, :1]], axis=1), calls + 1)

@@ -5,9 +5,10 @@ The text stream holds each distinct caption once. The generator holds all video 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.backbones.qwen3_inputs import rotary_angles
 from paddle_embodied.backbones.wan_vae_size import TIME_STRIDE

@@ -4,9 +4,10 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core import advantage
 from paddle_embodied.core.encoders import Pending

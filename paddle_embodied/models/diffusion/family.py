@@ -15,6 +15,7 @@ from paddle_embodied.models._visuomotor.family import VisuomotorFamily
 from paddle_embodied.models.diffusion.config import DiffusionConfig
 from paddle_embodied.models.diffusion.layouts import DiffusionLayout
 from paddle_embodied.models.diffusion.processing import Cut, Observations, Targets
+from paddle_embodied.models.diffusion.sampling import Denoising
 from paddle_embodied.models.diffusion.schedule import level_features
 from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.robots.statistics import Statistics
@@ -24,6 +25,7 @@ from paddle_embodied.transforms.vectors import Normalize
 @register_model("diffusion")
 class Diffusion(VisuomotorFamily[DiffusionConfig]):
     config_class = DiffusionConfig
+    sampler_class = Denoising
     layouts = (DiffusionLayout(),)
 
     def check(self) -> None:

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -15,7 +14,8 @@ from paddle_embodied.core.weights import Derived, WeightMap
 from paddle_embodied.models.diffusion.config import DiffusionConfig
 from paddle_embodied.models.diffusion.mlp import ChunkMlp
 from paddle_embodied.models.diffusion.processing import Observations, keypoint_grid
-from paddle_embodied.models.diffusion.schedule import level_features, sample
+from paddle_embodied.models.diffusion.sampling import Denoising
+from paddle_embodied.models.diffusion.schedule import level_features
 from paddle_embodied.models.diffusion.unet import UNet
 from paddle_embodied.nn.layers import MLP, Linear, squared_error
 from paddle_embodied.nn.naming import upstream_names
@@ -109,7 +109,7 @@ class DiffusionPolicy(nn.Layer):
         parts = [batch.state, *(item.reshape([samples, steps, -1]) for item in features), batch.environment]
         return paddle.concat([part.astype("float32") for part in parts if part is not None], axis=2).flatten(1)
 
-    def denoise(self, x: Tensor, level_features: Tensor, context: Tensor) -> Tensor:
+    def _output(self, x: Tensor, level_features: Tensor, context: Tensor) -> Tensor:
         """The noise in x, or the actions beneath it."""
         condition = paddle.concat([self.time(level_features).astype("float32"), context], axis=1)
         output = self.mlp(x, condition) if self.config.mlp else self.unet(x, ops.activation(condition, "mish"))
@@ -117,21 +117,17 @@ class DiffusionPolicy(nn.Layer):
 
     def forward(self, batch: TrainingBatch) -> dict[str, Tensor]:
         targets, context = batch.targets, self.observe(batch.observations)
-        output = self.denoise(
+        output = self._output(
             targets.noisy, targets.level_features, ops.concatenated([context] * self.config.noise_draws)
         )
         return {"action": squared_error(output, targets.wanted, targets.weights)}
 
+    def denoise(self, x: Tensor, level: int, context: Tensor) -> Tensor:
+        features = constant(level_features([level], self.config.time_width))
+        return self._output(x, features.expand([x.shape[0], -1]), context)
+
     def predict(self, batch: Observations, memory: None = None) -> tuple[Tensor, None]:
-        config, context = self.config, self.observe(batch)
-        steps = config.noise.steps(config.inference_steps)
-        table = level_features([step.level for step in steps], config.time_width)
-        features = constant(np.repeat(table[:, None], context.shape[0], axis=1)).unbind()
-        fresh = [] if batch.fresh_noise is None else batch.fresh_noise.unbind()
-        actions = sample(
-            lambda x, i: self.denoise(x, features[i], context), batch.noise, steps, fresh, config.noise.clip
-        )
-        return ops.part(actions, config.observation_steps - 1, axis=1), None  # the earlier actions are past
+        return Denoising(self.config).predict(self, batch, memory)
 
     def weight_map(self) -> WeightMap:
         encoders = (r"^cameras\.", "rgb_encoder.") if self.config.separate_encoders else (r"^cameras\.0", "rgb_encoder")

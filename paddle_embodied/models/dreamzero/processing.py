@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.backbones.clip_inputs import clip_pixels
 from paddle_embodied.backbones.umt5_inputs import prompt_tokens

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.backbones.wan_dit import Context, KeyValues
 from paddle_embodied.backbones.wan_tokens import TextRows, from_patches

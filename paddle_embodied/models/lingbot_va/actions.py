@@ -1,9 +1,9 @@
 """Between a robot's actions and LingBot-VA's channels."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core.sample import Sample, Transform
 from paddle_embodied.robots.scaling import Scale

@@ -1,7 +1,9 @@
 """The `model:` section of LingBot-VA. The defaults are the published size, set up for LIBERO."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
+
+from typing_extensions import Self
 
 from paddle_embodied.backbones.umt5_inputs import Umt5Size
 from paddle_embodied.backbones.wan_tokens import PATCH, WanSize

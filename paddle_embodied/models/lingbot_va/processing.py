@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.backbones.umt5_inputs import prompt_tokens
 from paddle_embodied.backbones.wan_tokens import PATCH, from_patches, to_patches

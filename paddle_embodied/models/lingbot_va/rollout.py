@@ -5,11 +5,11 @@ Nothing here is changed in place, so a call that fails leaves an episode's memor
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import paddle
 from paddle import Tensor
+from typing_extensions import Self
 
 from paddle_embodied.backbones.wan_dit import KeyValues, TimePath, WanHead, WanTrunk
 from paddle_embodied.backbones.wan_tokens import (

@@ -1,9 +1,9 @@
 """Converts between an ALOHA's own joint values and those that π0.5's base model was trained on."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.sample import Robot, Sample, Transform

@@ -127,6 +127,9 @@ class PiFamily(TextFamily[Config]):
     def observation_batch(self, samples: Sequence[Sample], draws: Sequence[Draw]) -> Pi05Observations:
         return self.observations(samples, self._noise([draw.rng("flow") for draw in draws]), range(len(samples)))
 
+    def with_given_actions(self, batch: Pi05Observations, steps: Sequence[int]) -> Pi05Observations:
+        return dataclasses.replace(batch, suffix_owners=time_rows(steps, self.config.action_horizon))
+
     def text_batch(self, sample: Sample) -> Pi05Observations:
         return self.observations([sample], self._noise([]), acting=[])
 
@@ -172,7 +175,7 @@ class PiFamily(TextFamily[Config]):
         observations, tokens = self.observations(samples, noise, acting), token_targets(samples, config)
         flow, counts = None, {term: count for term, (_, count) in tokens.items()}
         if acting:
-            observations = dataclasses.replace(observations, suffix_owners=time_rows(delays, config.action_horizon))
+            observations = self.with_given_actions(observations, delays)
             flow = flow_targets([samples[index] for index in acting], time, delays, self.robots, config)
             counts["action"] = float(flow.weights.sum())
         return TrainingBatch(observations, Pi05Targets(flow, {term: own for term, (own, _) in tokens.items()}), counts)

@@ -18,20 +18,19 @@ from paddle_embodied import ops
 from paddle_embodied.backbones.gemma import AdaptiveNorm, ExpertLayer, GemmaLayer, KeyValues
 from paddle_embodied.backbones.siglip import SiglipVision
 from paddle_embodied.backbones.siglip_video import SiglipVideo
-from paddle_embodied.core.chunking import Steering
 from paddle_embodied.core.family import ParallelPlan, TrainingBatch
 from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.core.weights import Derived, WeightMap
 from paddle_embodied.models._text.decoding import greedy_tokens
 from paddle_embodied.models.pi05.config import Pi05Config, PiConfig
-from paddle_embodied.models.pi05.processing import Pi05Observations, Pi05Targets, time_rows, time_table
+from paddle_embodied.models.pi05.processing import Pi05Observations, Pi05Targets, time_table
 from paddle_embodied.nn.flow_policy import FlowPolicy
 from paddle_embodied.nn.layers import Embedding, Linear, RMSNorm, feed_forward, freeze, squared_error
 from paddle_embodied.nn.naming import Renames, upstream_names
 from paddle_embodied.nn.positions import Angles
 from paddle_embodied.nn.time_cache import kept, time_input
 from paddle_embodied.nn.token_loss import TokenHead
-from paddle_embodied.ops.arrays import to_tensor, to_tensors
+from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.ops.attention import takes_masks
 from paddle_embodied.ops.gpu.attention import MaskedRanges
 
@@ -159,12 +158,6 @@ class PiPolicy(FlowPolicy):
     def velocity(self, x: Tensor, t: float, context: Prefix) -> Tensor:
         time = time_table(np.array([t], np.float32), self.config)
         return self._run_expert(x, time_input(time), context)
-
-    def prepared_for(self, batch: Pi05Observations, steering: Steering) -> Pi05Observations:
-        if not any(steering.clean_steps):
-            return batch
-        rows = time_rows(steering.clean_steps, self.config.action_horizon)
-        return dataclasses.replace(batch, suffix_owners=to_tensor(rows))
 
     def forward(self, batch: TrainingBatch[Pi05Observations, Pi05Targets]) -> dict[str, Tensor]:
         config, seen, flow, tokens = self.config, batch.observations, batch.targets.flow, batch.targets.tokens

@@ -27,6 +27,7 @@ from paddle_embodied.models.xvla.processing import (
     standardised,
     time_code,
 )
+from paddle_embodied.models.xvla.sampling import Renoising
 from paddle_embodied.robots.conventions import Conventions
 from paddle_embodied.robots.embodiment import Embodiment
 from paddle_embodied.robots.slots import SlotTable
@@ -44,6 +45,7 @@ _USE_AUTO = "For other robots set model.action_mode=auto."
 class Xvla(Family[XvlaConfig]):
     config_class = XvlaConfig
     robot_config_class = RelativeJoints
+    sampler_class = Renoising
     layouts = (XvlaLayout(), AuthorsLayout())
     needs_camera = True
     width_settings = PADDED_WIDTHS

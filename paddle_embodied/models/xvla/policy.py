@@ -18,6 +18,7 @@ from paddle_embodied.core.weights import Upstream, WeightMap
 from paddle_embodied.models.xvla.actions import ActionSpace
 from paddle_embodied.models.xvla.config import HeadSize, XvlaConfig
 from paddle_embodied.models.xvla.processing import XvlaBatch, XvlaObservations, time_code
+from paddle_embodied.models.xvla.sampling import Renoising
 from paddle_embodied.nn.dropout import added_mlp, attention_within_samples, drops_attention
 from paddle_embodied.nn.embodiment import DomainLinear
 from paddle_embodied.nn.layers import Embedding, LayerNorm, Linear, project, squared_error, through
@@ -91,7 +92,7 @@ class XvlaPolicy(nn.Layer):
             lora_trained=tuple(name for name in DOMAIN_LAYERS if getattr(self, name) is not None),
         )
 
-    def observe(self, batch: XvlaObservations) -> Tensor:
+    def _encode(self, batch: XvlaObservations) -> Tensor:
         """The head's tokens after the actions. They do not depend on the noise, so sampling makes them once."""
         samples, horizon = batch.noise.shape[:2]
         images = self.projector(self.vision(batch.pixels))
@@ -108,7 +109,7 @@ class XvlaPolicy(nn.Layer):
             return x
         return paddle.concat([x, self.soft_prompt_hub(batch.domains).reshape([samples, -1, x.shape[2]])], axis=1)
 
-    def denoise(self, noisy: Tensor, time: Tensor, context: Tensor, batch: XvlaObservations) -> Tensor:
+    def _clean_actions(self, noisy: Tensor, time: Tensor, context: Tensor, batch: XvlaObservations) -> Tensor:
         """The clean actions, with binary grippers as logits. `time` is the time's code at each step."""
         inputs = [part for part in (noisy * batch.continuous, batch.state, time) if part is not None]
         x = _by_domain(self.action_encoder, paddle.concat(inputs, axis=2).astype(context.dtype), batch.action_slots)
@@ -119,21 +120,24 @@ class XvlaPolicy(nn.Layer):
     def forward(self, batch: XvlaBatch) -> dict[str, Tensor]:
         seen, targets = batch.observations, batch.targets
         noisy = targets.time * seen.noise + (1 - targets.time) * targets.actions
-        predicted = self.denoise(noisy, targets.time_code, self.observe(seen), seen)
+        predicted = self._clean_actions(noisy, targets.time_code, self._encode(seen), seen)
         sums = {}
         for name, term in self.space.terms.items():
             error = _cross_entropy if term.binary else squared_error
             sums[name] = error(predicted, targets.actions, targets.term_weights[name])
         return sums
 
+    def observe(self, batch: XvlaObservations) -> tuple[Tensor, XvlaObservations]:
+        return self._encode(batch), batch
+
+    def denoise(self, x: Tensor, t: float, context: tuple[Tensor, XvlaObservations]) -> Tensor:
+        """The clean actions, with binary grippers as chances."""
+        (code,), (tokens, batch) = time_code(np.array([t]), self.config.head.time_width), context
+        actions = self._clean_actions(x, time_input(code).expand([*x.shape[:2], -1]), tokens, batch)
+        return actions * batch.continuous + functional.sigmoid(actions) * (1 - batch.continuous)
+
     def predict(self, batch: XvlaObservations, memory: Any = None) -> tuple[Tensor, None]:
-        """Not an Euler loop: each step mixes the last prediction with the same noise, and predicts afresh."""
-        context, actions = self.observe(batch), paddle.zeros_like(batch.noise)
-        times = np.linspace(1, 0, self.config.inference_steps, endpoint=False)
-        for time, code in zip(times.tolist(), time_code(times, self.config.head.time_width), strict=True):
-            codes = time_input(code).expand([*batch.noise.shape[:2], -1])
-            actions = self.denoise(time * batch.noise + (1 - time) * actions, codes, context, batch)
-        return actions * batch.continuous + functional.sigmoid(actions) * (1 - batch.continuous), None
+        return Renoising(self.config).predict(self, batch, memory)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from paddle_embodied.core.sample import Draw
 from paddle_embodied.distributed.comm.world import world
 from paddle_embodied.distributed.sharding.labels import replicate_batch
 from paddle_embodied.ops import checklist
-from paddle_embodied.serving.runner import PolicyRunner
+from paddle_embodied.serving.paddle_runner import PaddleRunner
 from paddle_embodied.transforms.pipeline import Pipeline
 from unittests import simulated_device
 
@@ -106,7 +106,7 @@ def action_chunk(config: RunConfig, job: dict, folder: Path) -> dict[str, Any]:
     placement.fill(policy, lambda name: np.broadcast_to(np.float32(0), sizes[name]), policy.plan.float32)
     policy.encoders = encoders
     pipeline = Pipeline(family, data.statistics, [Encode(encoders.features)] if encoders else [])
-    runner = PolicyRunner(policy, family, pipeline, computing=placement.serving(lambda: None))
+    runner = PaddleRunner(policy, family, pipeline, computing=placement.serving(lambda: None))
     (robot,) = family.robots.values()
 
     def observe() -> dict[str, Any]:

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Self
+
+from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
 from paddle_embodied.core.hub import Folder

@@ -1,0 +1,1 @@
+"""Runs an ONNX export. It needs ONNX Runtime, and no Paddle."""
