@@ -26,16 +26,16 @@ SERVING = [
     "tokenizers>=0.21,<1",
     "huggingface_hub>=0.34,<3",
     "pyzmq>=25,<28",
+    "h5py>=3.10,<4",  # these two are for open-loop evaluation
+    "matplotlib>=3.7,<4",
 ]
 TRAINING = [
     *SERVING,
     "setuptools",  # Paddle imports it without declaring it
     "visualdl>=2.5.3,<3",
-    "h5py>=3.10,<4",
     "psutil>=5.9,<8",
     "ftfy>=6.1,<7",
     "highspy>=1.9,<2",
-    "matplotlib>=3.7,<4",
 ]
 FLAVOURS = {
     "cpu": [*TRAINING, "paddlepaddle>=3.3.1,<3.4"],

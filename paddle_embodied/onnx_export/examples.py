@@ -1,4 +1,4 @@
-"""Made-up requests that differ in every way that real ones may: prompts, cameras, steps, robots and their number."""
+"""Made-up requests that differ in every way that real ones may: prompts, cameras, sizes, steps, robots and their number."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,9 @@ _LATE = 100_000  # a step at which every history is whole
 _TILE = 16  # pixels. Frames of plain tiles take little room
 
 
-def made_up(runner: PolicyRunner, robot: Robot, number: int, step: int = _LATE, absent: int | None = None) -> dict:
+def made_up(
+    runner: PolicyRunner, robot: Robot, number: int, step: int = _LATE, absent: int | None = None, is_wide: bool = False
+) -> dict[str, Any]:
     """Each `number` gives other values. `absent` is the place of a camera that is left out, if there is another."""
     rng, cameras = np.random.default_rng(number), robot.active_cameras
     missing = list(cameras)[absent] if absent is not None and len(cameras) > 1 else None
@@ -24,7 +26,7 @@ def made_up(runner: PolicyRunner, robot: Robot, number: int, step: int = _LATE, 
         low, high = trained.bounds
 
     def frames(count: int, height: int, width: int) -> np.ndarray:
-        width = width * (2 + number) // 2 if robot.takes_any_size else width
+        width = 2 * width if is_wide else width
         tiles = rng.integers(256, size=(count, -(-height // _TILE), -(-width // _TILE), 3), dtype=np.uint8)
         return tiles.repeat(_TILE, 1).repeat(_TILE, 2)[:, :height, :width]
 
@@ -45,6 +47,7 @@ def varied_batches(runner: PolicyRunner) -> list[Batch]:
         batches.append([made_up(runner, robot, 0)])
         batches.append([made_up(runner, robot, 1, step=0), made_up(runner, robot, 2)])
         batches.append([made_up(runner, robot, 1, step=0, absent=-1)])
+        batches.append([made_up(runner, robot, 2, is_wide=True)])
     return batches + [[made_up(runner, robot, 0) for robot in robots]] * (len(robots) > 1)
 
 
@@ -53,9 +56,15 @@ def unseen_batch(runner: PolicyRunner, has_absent: bool) -> Batch:
     robot = list(runner.family.robots.values())[-1]
     first, *others = [made_up(runner, robot, 3 - n, absent=0 if has_absent and n == 1 else None) for n in range(3)]
     if runner.chunking:
-        first |= {"previous_actions": runner.session().infer(first)["actions"][::-1], "delay": 1}
+        first |= {"previous_actions": _actions_for(runner, first)[::-1], "delay": 1}
     return [first, *others]
 
 
+def _actions_for(runner: PolicyRunner, observation: Mapping[str, Any]) -> np.ndarray:
+    (request,) = requests_of(runner, [observation])
+    return runner.finish(request, *runner.predict([request]))["actions"]
+
+
 def requests_of(runner: PolicyRunner, batch: Batch) -> list[Prepared]:
+    runner.distorted_cameras.update(camera for observation in batch for camera in observation["images"])  # on purpose
     return [runner.session().prepare(observation) for observation in batch]

@@ -128,7 +128,7 @@ def _attention(
     mixed = scores.softmax().reshape([0, 0, key_heads, -1, 0]).matmul(grouped(v, tables.keys))
     mixed = mixed.reshape([0, 0, heads, -1, size]).transpose([0, 1, 3, 2, 4]).reshape([0, -1, heads, size])
     if not is_whole:
-        back = node("Pad", tables.back, [0, queries // samples - tables.back.shape[0]], np.int64(-1))
+        back = node("Pad", tables.back, [0, queries], np.int64(-1))[: queries // samples]  # the last may see nothing
         mixed = _with_blank_row(mixed).gather(back, 1)
     return mixed.reshape(q.shape if shape is None else shape)
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import difflib
-import functools
 import io
-import logging
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -223,29 +222,25 @@ def _images(given: Any, robot: Robot) -> dict[str, np.ndarray]:
             len(frames) <= MAX_FRAMES and max(frames.shape[1:3]) <= MAX_IMAGE_SIDE,
             f"'{camera}' is over the limit of {MAX_FRAMES} frames or {MAX_IMAGE_SIDE} pixels a side.",
         )
-        images[camera] = frames if robot.takes_any_size else _without_letterbox(frames, camera, cameras[camera])
+        images[camera] = frames if robot.takes_any_size else _without_letterbox(frames, cameras[camera])
     require(images, "Every camera is absent.")
     return images
 
 
-def _without_letterbox(frames: np.ndarray, camera: str, trained: tuple[int, int]) -> np.ndarray:
-    """openpi's clients pad frames to a square with black. Any other change of proportions can only be stretched."""
+def has_proportions(frames: np.ndarray, trained: tuple[int, int]) -> bool:
+    height, width = frames.shape[1:3]
+    return math.prod(fit_inside(trained, height, width)) >= _SAME_PROPORTIONS * height * width
+
+
+def _without_letterbox(frames: np.ndarray, trained: tuple[int, int]) -> np.ndarray:
+    """openpi's clients pad frames to a square with black."""
+    if has_proportions(frames, trained):
+        return frames
     height, width = frames.shape[1:3]
     rows, columns = fit_inside(trained, height, width)
-    if rows * columns >= _SAME_PROPORTIONS * height * width:
-        return frames
     top, left = (height - rows) // 2, (width - columns) // 2
     inner = frames[:, top : top + rows, left : left + columns]
-    if np.count_nonzero(inner) == np.count_nonzero(frames):
-        return inner
-    _warn_of_stretching(camera, trained)
-    return frames
-
-
-@functools.cache
-def _warn_of_stretching(camera: str, trained: tuple[int, int]) -> None:
-    size = f"{trained[1]}x{trained[0]}"
-    logging.getLogger(__name__).warning(f"'{camera}' was trained at {size}. Frames of other proportions are stretched.")
+    return inner if np.count_nonzero(inner) == np.count_nonzero(frames) else frames
 
 
 def _states(given: Any, robot: Robot, lookback: Lookback) -> np.ndarray | None:

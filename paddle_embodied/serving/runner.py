@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from paddle_embodied.core.sample import Draw, Robot, Sample
 from paddle_embodied.serving import observations
 from paddle_embodied.serving.history import Lookback
 from paddle_embodied.transforms.pipeline import InverseTransform, Pipeline
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class PolicyRunner:
             f"{family.config.model_type} has no guidance by advantage. Set model.advantage_guidance=1.",
         )
         self._windows = {name: family.episodes.served_window(robot) for name, robot in family.robots.items()}
+        self.distorted_cameras: set[str] = set()  # those that have been warned of, in any session
         self.can_batch = False  # until `warm_up` has seen that the policy remembers nothing between calls
         self.reset()
 
@@ -154,6 +158,7 @@ class PolicyRunner:
         if not self.family.reads_text:
             observation = {**observation, "prompt": ""}
         raw = observations.to_sample(observation, robot, self._windows[robot.embodiment], self.family.episodes.streams)
+        self._warn_of_proportions(raw, robot)
         previous = observations.previous_chunk(
             observation, len(self.family.embodiments[robot.embodiment].predicted_columns)
         )
@@ -169,6 +174,13 @@ class PolicyRunner:
         draw, warnings = Draw(self.seed, self._calls), self._warnings(raw, robot)
         kept = previous[0][: steering.fixed_steps] if previous and steering else None
         return Prepared(self, draw, sample, inverse, steering, warnings, unlabelled, raw.extras.get("subtask"), kept)
+
+    def _warn_of_proportions(self, raw: Sample, robot: Robot) -> None:
+        for camera in () if robot.takes_any_size else raw.images.keys() - self.distorted_cameras:
+            height, width = trained = robot.cameras[camera]
+            if not observations.has_proportions(raw.images[camera], trained):
+                self.distorted_cameras.add(camera)
+                logger.warning(f"'{camera}' was trained at {width}x{height}, and is sent frames of other proportions.")
 
     def _with_subtask(self, raw: Sample) -> Sample:
         episodes = self.family.episodes

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from paddle_embodied import load_policy
-from paddle_embodied.serving import observations
 from paddle_embodied.serving.keys import load_key_map, pair_cameras
 from unittests.named_values import pixels
 
@@ -24,7 +23,6 @@ def test_openpis_black_bars_are_cut_off_and_stretching_is_warned_of(tiny_run, ca
         images = dict.fromkeys(policy.family.robots["dummy"].cameras, frame)
         return policy.infer({"images": images, "state": np.zeros(8), "prompt": "open"})["actions"]
 
-    observations._warn_of_stretching.cache_clear()  # it warns once in a process, and another test may have been first
     frame = pixels("frame", 64, 64, 3)
     for size in ((64, 101), (90, 64)):
         np.testing.assert_array_equal(actions(tools.resize_with_pad(frame, *size)), actions(frame))
