@@ -76,7 +76,9 @@ class Placement:
             f"{name}.weight": part for name, part in layer.named_sublayers() if isinstance(part, Linear | Embedding)
         }
         kernels = {f"{name}.weight" for name, part in layer.named_sublayers() if isinstance(part, Convolution)}
-        narrow = narrow_parameters(layer) | kernels if self.device.is_accelerator else parts
+        if not self.device.is_accelerator:  # images' convolutions are faster by Winograd's method, which is in float32
+            kernels = {name for name, weight in layer.named_parameters() if name in kernels and weight.ndim == 3}
+        narrow = kernels | (narrow_parameters(layer) if self.device.is_accelerator else parts.keys())
         with (devices.find("cpu") if on_host else self.device).in_use():
             for name, parameter in layer.named_parameters():
                 values = np.asarray(read(name))

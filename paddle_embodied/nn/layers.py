@@ -166,6 +166,12 @@ def narrow_parameters(model: nn.Layer) -> set[str]:
     return {f"{path}.{name}" for path, layer in layers for name, _ in layer.named_parameters(include_sublayers=False)}
 
 
+def frozen_matrices(model: nn.Layer) -> set[str]:
+    """Those of them that a CPU's kernels take in bfloat16 in training too."""
+    layers = [(path, layer) for path, layer in model.named_sublayers() if isinstance(layer, Linear | Embedding)]
+    return {f"{path}.weight" for path, layer in layers if layer.weight.stop_gradient}
+
+
 def stack_siblings(model: nn.Layer) -> None:
     """For a served accelerator: each pair of layers that reads one input then takes one launch."""
     for layer, names in itertools.product(model.sublayers(), (("k_proj", "v_proj"), ("gate_proj", "up_proj"))):

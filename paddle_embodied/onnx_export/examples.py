@@ -1,4 +1,4 @@
-"""Made-up requests that differ in every way that real ones may: prompts, cameras, sizes, steps, robots and their number."""
+"""Made-up requests that differ as real ones may: in prompts, cameras, sizes, steps, robots and their number."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

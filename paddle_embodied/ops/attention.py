@@ -112,7 +112,8 @@ class _Attention(paddle.autograd.PyLayer):
         segments, runs, _ = ranges.tables
         (queries, heads, _), (keys, *key_heads) = q.shape, k.shape
         out, log_sums = native.new_buffer(shape), native.buffer_for_backward(ctx, [queries, heads])
-        ctx.bias, ctx.tables, ctx.sizes = bias, ranges.tables, (queries, keys, heads, *key_heads, scale)
+        ctx.bias, ctx.tables = bias, ranges.tables
+        ctx.sizes = (queries, keys, heads, *key_heads, scale, precision.is_cpu_bfloat16())
         native.call("attention_forward", q, k, v, bias, out, log_sums, segments, runs, len(segments), *ctx.sizes)
         ctx.save_for_backward(q, k, v, out.detach(), log_sums)
         return out

@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle_embodied.ops import internals, precision
 from paddle_embodied.ops.activation import ACTIVATIONS, activation
 from paddle_embodied.ops.compiling import is_compiling
-from paddle_embodied.ops.cpu import matrix_libraries, native, products
+from paddle_embodied.ops.cpu import native, products
 from paddle_embodied.ops.linear import Affine, linear, separate_products
 from paddle_embodied.ops.self_check import SelfCheck
 
@@ -60,11 +60,11 @@ class _FeedForward(paddle.autograd.PyLayer):
         ctx: Any, residual: Tensor | None, x: Tensor, hidden: int, shape: list[int], kind: int, *parameters: Any
     ) -> Tensor:
         """`parameters` are a weight and a bias for the outer layer, and then for each inner one."""
-        weights, biases, library = parameters[::2], parameters[1::2], matrix_libraries.current()
+        weights, biases, in_bfloat16 = parameters[::2], parameters[1::2], precision.is_cpu_bfloat16()
         inner_sizes, inner_shape = products.sizes_of(x.shape, hidden), [math.prod(shape[:-1]), hidden]
         outer_sizes = products.sizes_of(inner_shape, shape[-1])
         inner = [
-            products.forward(library, x, weight, bias, None, native.new_buffer(inner_shape), inner_sizes)
+            products.forward(in_bfloat16, x, weight, bias, None, native.new_buffer(inner_shape), inner_sizes)
             for weight, bias in zip(weights[1:], biases[1:], strict=True)
         ]
         activated = native.new_buffer(inner_shape)
@@ -76,25 +76,27 @@ class _FeedForward(paddle.autograd.PyLayer):
         inputs |= {} if all(weight.stop_gradient for weight in weights[1:]) else {"x": x}
         ctx.save_for_backward(*inputs.values(), *weights, *inner)
         ctx.owners = products.gradient_owners(weights)
-        ctx.settings = list(inputs), len(weights), library, kind, inner_sizes, outer_sizes
+        ctx.settings = list(inputs), len(weights), in_bfloat16, kind, inner_sizes, outer_sizes
         return products.forward(
-            library, activated, weights[0], biases[0], residual, native.new_buffer(shape), outer_sizes
+            in_bfloat16, activated, weights[0], biases[0], residual, native.new_buffer(shape), outer_sizes
         )
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        names, layers, library, kind, inner_sizes, outer_sizes = ctx.settings
+        names, layers, in_bfloat16, kind, inner_sizes, outer_sizes = ctx.settings
         saved = iter(ctx.saved_tensor())
         inputs = {name: next(saved) for name in names}
         weights, inner = [next(saved) for _ in range(layers)], list(saved)
         d_inner = [native.new_buffer(item.shape) for item in inner]
         d_x, *d_parameters = native.gradient_buffers(ctx, ctx.owners, first=1)
         buffers = d_inner[0], *d_parameters[:2]
-        products.backward(library, inputs.get("activated"), weights[0], d_y, buffers, outer_sizes)
+        products.backward(in_bfloat16, inputs.get("activated"), weights[0], d_y, buffers, outer_sizes)
         # The gradient of the activation's input takes the place of that of its result.
         count = math.prod(inner[0].shape)
         native.call("activation", *(*inner, None)[:2], d_inner[0], *(*d_inner, None)[:2], count, kind)
         for layer, d_result in enumerate(d_inner, 1):
             buffers = d_x, *d_parameters[2 * layer : 2 * layer + 2]
-            products.backward(library, inputs.get("x"), weights[layer], d_result, buffers, inner_sizes, adds=layer > 1)
+            products.backward(
+                in_bfloat16, inputs.get("x"), weights[layer], d_result, buffers, inner_sizes, adds=layer > 1
+            )
         return native.gradients(ctx, d_y, d_x, *d_parameters)

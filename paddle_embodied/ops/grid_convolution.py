@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from paddle_embodied.ops import precision
-from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.cpu import native, products
 from paddle_embodied.ops.exporting import exportable
 
 
@@ -36,7 +36,7 @@ def convolve(
     windows, shape = windows_of(x.shape, kernel, outputs, stride)
     if min(shape[1:]) < 1 or (residual is not None and residual.shape != shape):
         raise ValueError(f"The result of this convolution is {shape}. It must not be empty, or unlike its residual.")
-    if native.handles(x, weight, bias, residual):
+    if products.handles(x, [weight], bias, residual):
         return native.apply(_Convolution, residual, x, weight, bias, windows, shape)
     y = _plain(functional.conv2d, x, weight, stride)
     y = y if bias is None else y + bias.astype(y.dtype)
@@ -49,7 +49,7 @@ def convolve_transposed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (samples, steps, inputs), outputs = x.shape, bias.shape[0]
     if weight.shape != [4, outputs, inputs]:
         raise ValueError(f"An input of shape {x.shape} does not fit a kernel of shape {weight.shape}, or its bias.")
-    if native.handles(x, weight):
+    if products.handles(x, [weight]):
         shape = [samples, 2 * steps, outputs]
         y = native.apply(_TransposedConvolution, x, weight, windows_of(shape, [4], inputs, 2)[0], shape)
     else:
@@ -88,14 +88,15 @@ class _Convolution(paddle.autograd.PyLayer):
         native.note_inputs(ctx, residual, x, weight, bias)
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else [x]))
         ctx.windows, ctx.owners, y = windows, [None, native.buffer_owner(weight)], native.new_buffer(shape)
-        native.call("grid_convolution_forward", x, weight, bias, residual, y, windows)
+        ctx.mode = products.mode_of(weight, precision.is_cpu_bfloat16())
+        native.call("grid_convolution_forward", ctx.mode, x, weight, bias, residual, y, windows)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         weight, x = (*ctx.saved_tensor(), None)[:2]
         buffers = native.gradient_buffers(ctx, ctx.owners, first=1)
-        native.call("grid_convolution_backward", x, weight, d_y, *buffers, ctx.windows)
+        native.call("grid_convolution_backward", ctx.mode, x, weight, d_y, *buffers, ctx.windows)
         return native.gradients(ctx, d_y, *buffers)
 
 
@@ -107,7 +108,8 @@ class _TransposedConvolution(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, weight)
         ctx.save_for_backward(x, weight)
         ctx.windows, ctx.owners, y = windows, [None, native.buffer_owner(weight)], native.new_buffer(shape)
-        native.call("grid_convolution_backward", None, weight, x, y, None, None, windows)
+        ctx.mode = products.mode_of(weight, precision.is_cpu_bfloat16())
+        native.call("grid_convolution_backward", ctx.mode, None, weight, x, y, None, None, windows)
         return y
 
     @staticmethod
@@ -115,9 +117,9 @@ class _TransposedConvolution(paddle.autograd.PyLayer):
         x, weight = ctx.saved_tensor()
         d_x, d_weight = native.gradient_buffers(ctx, ctx.owners)
         if d_x is not None:
-            native.call("grid_convolution_forward", d_y, weight, None, None, d_x, ctx.windows)
+            native.call("grid_convolution_forward", ctx.mode, d_y, weight, None, None, d_x, ctx.windows)
         if d_weight is not None:
-            native.call("grid_convolution_backward", d_y, weight, x, None, d_weight, None, ctx.windows)
+            native.call("grid_convolution_backward", ctx.mode, d_y, weight, x, None, d_weight, None, ctx.windows)
         return native.gradients(ctx, d_x, d_weight)
 
 

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import precision, self_check
-from paddle_embodied.ops.cpu import matrix_libraries, native, products
+from paddle_embodied.ops.cpu import native, products
 from paddle_embodied.ops.exporting import exportable
 from paddle_embodied.ops.gpu import linear as fused
 from paddle_embodied.ops.self_check import SelfCheck
@@ -58,12 +58,12 @@ class _Linear(paddle.autograd.PyLayer):
         native.note_inputs(ctx, residual, x, weight, bias)
         ctx.save_for_backward(weight, *([] if weight.stop_gradient else [x]))  # a frozen layer keeps no activation
         ctx.owners = products.gradient_owners([weight])
-        ctx.library, ctx.sizes = matrix_libraries.current(), products.sizes_of(x.shape, shape[-1])
-        return products.forward(ctx.library, x, weight, bias, residual, native.new_buffer(shape), ctx.sizes)
+        ctx.in_bfloat16, ctx.sizes = precision.is_cpu_bfloat16(), products.sizes_of(x.shape, shape[-1])
+        return products.forward(ctx.in_bfloat16, x, weight, bias, residual, native.new_buffer(shape), ctx.sizes)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
         weight, x = (*ctx.saved_tensor(), None)[:2]
         buffers = native.gradient_buffers(ctx, ctx.owners, first=1)
-        products.backward(ctx.library, x, weight, d_y, buffers, ctx.sizes)
+        products.backward(ctx.in_bfloat16, x, weight, d_y, buffers, ctx.sizes)
         return native.gradients(ctx, d_y, *buffers)

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.cpu import matrix_libraries, native
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.self_check import SelfCheck
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the polynomial's factors, from the constant one up
@@ -89,7 +89,7 @@ def muon(
     keep, rate = 1 - rate * decay, rate * 0.2 * math.sqrt(max(weight.shape))
     if native.handles(weight, gradient, momentum) and weight.is_contiguous() and momentum.is_contiguous():
         scalars = map(float, (beta, keep, rate, _LEAST_NORM, *_NEWTON_SCHULZ))
-        native.call("muon", matrix_libraries.current(), weight, gradient, momentum, *weight.shape, iterations, *scalars)
+        native.call("muon", weight, gradient, momentum, *weight.shape, iterations, *scalars)
         return
     new_part = gradient * (1 - beta)
     momentum.scale_(beta).add_(new_part)

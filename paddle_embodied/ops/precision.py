@@ -40,7 +40,7 @@ def in_float32() -> AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def cpu_bfloat16(enabled: bool) -> Iterator[None]:
-    """A CPU's autocast: linear layers round their factors to bfloat16, and every tensor stays float32."""
+    """A CPU's autocast: products round their factors to bfloat16, and every tensor stays float32."""
     token = _cpu_bfloat16.set(enabled)
     try:
         yield

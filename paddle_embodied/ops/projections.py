@@ -7,7 +7,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_embodied.ops.cpu import matrix_libraries, native, products
+from paddle_embodied.ops import precision
+from paddle_embodied.ops.cpu import native, products
 from paddle_embodied.ops.linear import Affine, separate_products
 from paddle_embodied.ops.rearranging import column_parts
 from paddle_embodied.ops.self_check import SelfCheck
@@ -58,7 +59,7 @@ class _Projections(paddle.autograd.PyLayer):
         native.note_inputs(ctx, x, *parameters)
         ctx.save_for_backward(*weights, *([] if all(weight.stop_gradient for weight in weights) else [x]))
         ctx.owners = products.gradient_owners(weights)
-        ctx.library = matrix_libraries.current()
+        ctx.in_bfloat16 = precision.is_cpu_bfloat16()
         ctx.products = [
             (layer, products.sizes_of(shape, width, part, parts))
             for layer, width in enumerate(widths)
@@ -66,7 +67,9 @@ class _Projections(paddle.autograd.PyLayer):
         ]
         for layer, sizes in ctx.products:
             y = native.new_buffer(_result_shape(shape, sizes[-1], head_size))
-            results.append(products.forward(ctx.library, x, weights[layer], parameters[2 * layer + 1], None, y, sizes))
+            results.append(
+                products.forward(ctx.in_bfloat16, x, weights[layer], parameters[2 * layer + 1], None, y, sizes)
+            )
         return tuple(results)
 
     @staticmethod
@@ -76,5 +79,5 @@ class _Projections(paddle.autograd.PyLayer):
         x = saved[-1] if len(saved) > len(d_parameters) // 2 else None
         for place, ((layer, sizes), d_y) in enumerate(zip(ctx.products, d_results, strict=True)):
             buffers = d_x, *d_parameters[2 * layer : 2 * layer + 2]
-            products.backward(ctx.library, x, saved[layer], d_y, buffers, sizes, adds=place > 0)
+            products.backward(ctx.in_bfloat16, x, saved[layer], d_y, buffers, sizes, adds=place > 0)
         return native.gradients(ctx, d_x, *d_parameters)

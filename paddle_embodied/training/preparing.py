@@ -22,7 +22,8 @@ from paddle_embodied.distributed.sharding.update_rules import (
     make_rule,
     options_of,
 )
-from paddle_embodied.ops import precision
+from paddle_embodied.nn.layers import frozen_matrices
+from paddle_embodied.ops import devices, precision
 from paddle_embodied.training.running_statistics import Snapshot, running_statistics
 
 ADAM_SETTINGS = {"adam_beta1": "beta1", "adam_beta2": "beta2", "adam_eps": "epsilon"}  # and the fields that they fill
@@ -124,6 +125,16 @@ def build_optimizer(policy: nn.Layer, config: TrainingConfig) -> RuleOptimizer:
 def sharding_stage(policy: nn.Layer, config: TrainingConfig, mesh: Any, narrow: Collection[str]) -> ShardingStage0:
     plan, narrow = policy.plan, narrow if config.dtype == "bfloat16" else ()
     adapters = [name for name, _ in policy.named_parameters() if ".lora." in name]
+    device = devices.current()
+    # A CPU's products round float32 weights as they read them, which costs less than a second copy would.
+    only_narrow = config.dtype == "bfloat16" and not narrow and not device.is_accelerator and device.has_bfloat16()
+    narrow = frozen_matrices(policy) if only_narrow else narrow
     return STAGES[config.sharding_stage](
-        "dp", mesh, units=plan.units, dtype=config.dtype, float32=(*plan.float32, *adapters), narrow=narrow
+        "dp",
+        mesh,
+        units=plan.units,
+        dtype=config.dtype,
+        float32=(*plan.float32, *adapters),
+        narrow=narrow,
+        only_narrow=only_narrow,
     )

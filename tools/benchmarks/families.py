@@ -2,8 +2,8 @@
 
     python tools/benchmarks/families.py [FAMILY ...] [--threads 1 2] [--rounds 7] [--no-compiled] [--dtype bfloat16]
 
-Each side is a process, and the sides take turns. It needs an idle machine. The first run builds the reference
-environment, and `torch.compile` takes minutes for each family and thread count.
+Each side has a process for each type and mode, and they take turns. It needs an idle machine. The first run builds the
+reference environment, and `torch.compile` takes minutes for each family, type and thread count.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[1]
@@ -27,9 +28,10 @@ VARIANTS = {
 FAMILIES = (*IN_LEROBOT, *VARIANTS, "dreamzero", "groot_n1_6")
 # What our commands set for themselves. Here the baseline gets it too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
-STEP_COLUMNS = ["Step", "Baseline: eager, compiled", "Ratio", "Share of matrix rate", "Ratio at the full rate"]
-STEP_COLUMNS += ["With cached features", "Peak MB: ours, baseline"]
-CHUNK_COLUMNS = ["Chunk", "Baseline", "Ratio", "Share of matrix rate", "Ratio at the full rate"]
+AGAINST = ["Baseline", "Ratio", "In float32, our default", "Share of matrix rate", "Ratio at the full rate"]
+STEP_COLUMNS = ["Step", *AGAINST, "With cached features", "Peak MB: ours, baseline", "Every mode"]
+CHUNK_COLUMNS = ["Chunk", *AGAINST, "Every mode"]
+TYPES = ("float32", "bfloat16")
 
 
 class Side(contextlib.AbstractContextManager):
@@ -60,45 +62,88 @@ def in_turns(requests: dict[str, tuple[Side, str]], rounds: int) -> dict[str, fl
     return {name: statistics.median(row[name] for row in seconds[1:]) for name in requests}
 
 
-def baselines(job: dict, threads: int, compiled: bool) -> dict[str, Side]:
+def baselines(job: dict, threads: int, types: Sequence[str], compiled: bool) -> dict[str, Side]:
     if job["family"] not in IN_LEROBOT:
-        return {"eager": Side(sys.executable, "ours.py", threads, job | {"plain": True})}
+        return {"float32": Side(sys.executable, "ours.py", threads, job | {"dtype": "float32", "plain": True})}
     python = subprocess.check_output(["bash", TOOLS / "references" / "setup_env.sh"], text=True).strip()
-    modes = ("eager", "compiled") if compiled else ("eager",)
-    return {mode: Side(python, "theirs.py", threads, job | {"compiled": mode == "compiled"}) for mode in modes}
+    modes = {dtype: {"dtype": dtype, "compiled": False} for dtype in types}
+    modes |= {f"{dtype} compiled": {"dtype": dtype, "compiled": True} for dtype in types if compiled}
+    return {name: Side(python, "theirs.py", threads, job | mode) for name, mode in modes.items()}
 
 
-def against(ours: float, baseline: float, flops: float, rate: float) -> list[str]:
-    """The ratio, our share of the matrix rate, and the ratio that the full rate would give."""
-    share = f"{flops / rate / ours:.0%}: {flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f}/s"
-    return [f"{baseline / ours:.2f}", share, f"{baseline / (flops / rate):.2f}"]
+def against(seconds: dict[str, float], flops: float, rates: dict[str, float]) -> tuple[list[str], str, str]:
+    """The cells for each side's fastest mode, and those two modes."""
+    ours, theirs = (
+        min((name for name in seconds if name.startswith(side)), key=seconds.get) for side in ("our ", "their ")
+    )
+    own, baseline, default = seconds[ours], seconds[theirs], seconds.get("our float32")
+    rate = (
+        max(rates.values())
+        if ours == "our int8"
+        else max(rates.get(f"{side} {ours[4:]}", 0) for side in ("our", "their"))
+    )
+    cells = [
+        f"{own:.3f} s",
+        f"{baseline:.3f} s",
+        f"{baseline / own:.2f}",
+        f"{baseline / default:.2f}" if default else "",
+    ]
+    cells += [
+        f"{flops / rate / own:.0%}: {flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f}/s",
+        f"{baseline / (flops / rate):.2f}",
+    ]
+    return cells, ours, theirs
 
 
-def compare(family: str, threads: int, rounds: int, compiled: bool, dtype: str) -> tuple[list[str], list[str]]:
-    """The cells for a training step, and those for an action chunk."""
+def listed(values: dict[str, float], form: str) -> str:
+    return ", ".join(f"{name} {value:{form}}" for name, value in values.items())
+
+
+def compare(family: str, threads: int, options: argparse.Namespace) -> tuple[list[str], list[str], dict[str, float]]:
+    """The cells for a training step, those for an action chunk, and each side's matrix rates."""
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(
-            Side(sys.executable, "ours.py", threads, VARIANTS.get(family, {"family": family}) | {"dtype": dtype})
-        )
-        job = ours.ask("describe")
-        others = {mode: stack.enter_context(side) for mode, side in baselines(job, threads, compiled).items()}
-        for side in others.values():
+
+        def our_side(dtype: str) -> Side:
+            variant = VARIANTS.get(family, {"family": family})
+            return stack.enter_context(Side(sys.executable, "ours.py", threads, variant | {"dtype": dtype}))
+
+        types = [options.dtype] if options.dtype else TYPES
+        first = our_side(types[0])
+        job = first.ask("describe")
+        sides = {f"our {types[0]}": first} | {
+            f"our {dtype}": our_side(dtype) for dtype in types[1:] if job["has_bfloat16"]
+        }
+        for name, side in baselines(job, threads, types if has_bfloat16() else types[:1], options.compiled).items():
+            sides[f"their {name}"] = stack.enter_context(side)
+        for name, side in sides.items():
             trained = side.ask("describe")["trained"]
             if abs(trained / job["trained"] - 1) > 0.02:
-                sys.exit(f"{family}: we train {job['trained']:,} parameters, and the baseline {trained:,}.")
-        requests = {name: (side, "step") for name, side in ({"ours": ours} | others).items()}
-        steps = in_turns(requests | ({"cached": (ours, "cached step")} if job["has_encoders"] else {}), rounds)
-        memory = [ours.ask("peak")["mb"], min(side.ask("peak")["mb"] for side in others.values())]
-        step_flops = ours.ask("step flops")["flops"]  # after the peak, since it runs each operation by itself
+                sys.exit(f"{family}: we train {job['trained']:,} parameters, and {name} {trained:,}.")
+        requests = {name: (side, "step") for name, side in sides.items()}
+        ours = [name for name in sides if name.startswith("our ")]
+        requests |= {f"cached, {name}": (sides[name], "cached_step") for name in ours if job["has_encoders"]}
+        steps = in_turns(requests, options.rounds)
+        peaks = {name: side.ask("peak")["mb"] for name, side in sides.items()}
+        step_flops = first.ask("flops step")["flops"]  # after the peak, since it runs each operation by itself
+        eager = {name: side for name, side in sides.items() if not name.endswith("compiled")}
+        rates = {name: side.ask("rate")["flops"] for name, side in eager.items()}
+        served = [name[4:] for name in ours] + ["int8"] * (not options.dtype)
+        requests = {f"our {dtype}": (first, f"inference {dtype}") for dtype in served}
+        requests |= {name: (side, "inference") for name, side in eager.items() if name not in ours}
+        requests |= {"ONNX": (first, "onnx")} if options.onnx and not job["has_encoders"] else {}
+        chunks = in_turns(requests, min(options.rounds, 3))
         # A busy host only lowers a reading, and a low one would flatter our share.
-        rate = max(side.ask("matrix rate")["flops"] for _ in range(4) for side in (ours, others["eager"]))
-        inference = in_turns({"ours": (ours, "inference"), "eager": (others["eager"], "inference")}, min(rounds, 3))
-        chunk_flops = ours.ask("inference flops")["flops"]
-    step = [f"{steps['ours']:.2f} s", ", ".join(f"{steps[mode]:.2f}" for mode in others) + " s"]
-    step += against(steps["ours"], min(steps[mode] for mode in others), step_flops, rate)
-    step += [f"{steps['cached']:.2f} s" if "cached" in steps else "", f"{memory[0]:,.0f}, {memory[1]:,.0f}"]
-    chunk = [f"{seconds:.2f} s" for seconds in inference.values()]
-    return step, chunk + against(inference["ours"], inference["eager"], chunk_flops, rate)
+        rates = {name: max(rates[name], side.ask("rate")["flops"]) for name, side in eager.items()}
+        chunk_flops = first.ask("flops inference")["flops"]
+    step, fastest, theirs = against(steps, step_flops, rates)
+    cached = steps.get(f"cached, {fastest}")
+    step += [f"{cached:.3f} s" if cached else "", f"{peaks[fastest]:,.0f}, {peaks[theirs]:,.0f}", listed(steps, ".3f")]
+    return step, [*against(chunks, chunk_flops, rates)[0], listed(chunks, ".3f")], rates
+
+
+def has_bfloat16() -> bool:
+    """Without the instructions, PyTorch takes minutes for a step in that type."""
+    return any(flag in Path("/proc/cpuinfo").read_text() for flag in ("avx512_bf16", "amx_bf16"))
 
 
 def row(*cells: object) -> str:
@@ -115,7 +160,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=7, help="Timed steps, after one to warm up.")
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="Of a training step.")
+    parser.add_argument("--dtype", choices=TYPES, help="Unset: each side's fastest.")
+    parser.add_argument("--onnx", action="store_true", help="Also time a chunk of an ONNX export.")
     parser.add_argument(
         "--cpu-time", action="store_true", help="Time by the CPU's clock, on one thread. For a busy machine."
     )
@@ -125,13 +171,13 @@ def main() -> None:
     if strangers := set(arguments.families) - set(FAMILIES):
         parser.error(f"there is no family {', '.join(strangers)}")
     print(heading(STEP_COLUMNS))
-    chunks = []
+    chunks, rates = [], []
     for family, threads in itertools.product(arguments.families or FAMILIES, arguments.threads):
-        step, chunk = compare(family, threads, arguments.rounds, arguments.compiled, arguments.dtype)
+        step, chunk, seen = compare(family, threads, arguments)
         print(row(f"`{family}`", threads, *step), flush=True)
         chunks.append(row(f"`{family}`", threads, *chunk))
-    if arguments.dtype == "float32":
-        print("", heading(CHUNK_COLUMNS), *chunks, sep="\n")
+        rates.append(row(f"`{family}`", threads, listed({name: rate / 1e9 for name, rate in seen.items()}, ".0f")))
+    print("", heading(CHUNK_COLUMNS), *chunks, "", heading(["GFLOP/s of a large product"]), *rates, sep="\n")
 
 
 if __name__ == "__main__":

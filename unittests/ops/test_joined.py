@@ -11,7 +11,7 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.nn.layers import MLP, Linear, project
 from paddle_embodied.ops import devices, precision
 from paddle_embodied.ops.channel_attention import channel_attention
-from paddle_embodied.ops.cpu import matrix_libraries, products
+from paddle_embodied.ops.cpu import products
 from paddle_embodied.ops.flat import Part, write_parts
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree, require_kernels
@@ -149,8 +149,8 @@ def in_bfloat16(array):
 @pytest.fixture
 def bfloat16_products(monkeypatch):
     monkeypatch.setenv("PADDLE_EMBODIED_CPU_BFLOAT16", "1")
-    if not matrix_libraries.has_bfloat16():
-        pytest.skip("this build of Paddle has no oneDNN")
+    if not products.has_bfloat16():
+        pytest.skip("it needs our kernels")
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 70, 18)])

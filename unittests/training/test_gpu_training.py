@@ -120,7 +120,7 @@ def test_a_cpu_trains_with_bfloat16_products_and_recomputes_them_alike(tmp_path,
     stored = trained(tmp_path / "stored", dtype="bfloat16", train_iters=2)
     monkeypatch.setenv("PADDLE_EMBODIED_CPU_BFLOAT16", "1")
     if not devices.current().has_bfloat16():
-        pytest.skip("it needs our kernels and oneDNN")
+        pytest.skip("it needs our kernels")
     multiplied = trained(tmp_path / "multiplied", dtype="bfloat16", train_iters=2)
     assert multiplied != stored
     np.testing.assert_allclose(multiplied, stored, rtol=2e-2)

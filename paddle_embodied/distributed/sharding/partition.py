@@ -82,7 +82,7 @@ def plan_buckets(
         unit = owners.get(id(parameter))
         dtype = own_dtype = dtype_name(parameter)
         if unit is not None and dtype == "float32" and not any(paths.is_under(name, p) for p in stage.float32):
-            dtype = stage.dtype
+            dtype = stage.dtype if name in stage.narrow or not stage.only_narrow else dtype
         computed = dtype if name in stage.narrow else own_dtype
         if stage.narrow and computed == own_dtype and math.prod(parameter.shape) <= _MOST_LEFT_WHOLE:
             unit, dtype = None, own_dtype

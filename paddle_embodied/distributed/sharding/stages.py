@@ -20,6 +20,7 @@ class ShardingStage0:
     `units` are the layer paths gathered one at a time at stage 3; by default, the members of each LayerList and
     top-level Sequential. With `dtype="bfloat16"` they are stored and sent in it, except the paths in `float32`.
     They are widened while they compute, but for the parameters named in `narrow`, which become bfloat16 themselves.
+    With `only_narrow`, all others stay float32, so that nothing is widened.
     """
 
     level: ClassVar[int] = 0
@@ -30,6 +31,7 @@ class ShardingStage0:
     dtype: str = "float32"
     float32: Sequence[str] = ()
     narrow: Collection[str] = ()
+    only_narrow: bool = False
     bucket_mb: float = 16.0
 
 

@@ -14,8 +14,14 @@ from paddle_embodied.ops.cpu.machine import cpu_features
 
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = ["-O3", "-std=c++17", "-fPIC", "-shared", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
-# Fastest first: the processor features that a build needs, which are also its -m flags.
-INSTRUCTION_SETS = {"avx512": ("avx512f", "avx512dq", "avx512vl", "fma"), "avx2": ("avx2", "fma"), "baseline": ()}
+# Fastest first: the processor features that a build needs, which without underscores are its -m flags.
+_AVX512 = ("avx512f", "avx512dq", "avx512vl", "avx512bw", "fma")
+INSTRUCTION_SETS = {
+    "avx512_bf16": (*_AVX512, "avx512_bf16", "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2": ("avx2", "fma"),
+    "baseline": (),
+}
 
 
 class BuildError(Exception):
@@ -31,7 +37,8 @@ def supported_instruction_sets() -> list[str]:
 
 
 def build_kernels(instruction_set: str) -> Path:
-    flags = [*_FLAGS, "-ffp-contract=fast", *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
+    features = INSTRUCTION_SETS[instruction_set]
+    flags = [*_FLAGS, "-ffp-contract=fast", *(f"-m{feature.replace('_', '')}" for feature in features)]
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
     key = digest(compiler, flags, platform.machine(), platform.libc_ver(), sources)
@@ -51,7 +58,7 @@ def build_kernels(instruction_set: str) -> Path:
         lines = error.stderr.splitlines() or [f"exit status {error.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[-1])
         raise BuildError(
-            f"{compiler[0]} could not compile them ({reason}). Set CXX to a compiler with C++17 and OpenMP."
+            f"{compiler[0]} could not compile them ({reason}). Set CXX to GCC 10 or later, or to Clang with OpenMP."
         ) from None
     except OSError as error:
         raise BuildError(

@@ -1,17 +1,34 @@
 """The C++ kernels of one linear layer. The operations that join several layers are made of these calls."""
 
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_embodied.core.errors import unknown
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.cpu.machine import cpu_features
 
 # An int8 weight has a tensor of this name: for each column, what one step of its integers stands for.
 SCALES = "scales"
-_TRAINED_TYPES, _SERVED_TYPES = (paddle.float32,), (paddle.float32, paddle.bfloat16, paddle.int8)
+_TRAINED_TYPES, _FROZEN_TYPES = (paddle.float32,), (paddle.float32, paddle.bfloat16)
+_SERVED_TYPES = (*_FROZEN_TYPES, paddle.int8)
+_SETTING = "PADDLE_EMBODIED_CPU_BFLOAT16"
+
+
+def has_bfloat16() -> bool:
+    """Whether products are faster in it. The setting overrides that.
+
+    AMD's instruction multiplies twice as many factors as its float32 one. Intel's is issued at most half as often.
+    """
+    choice = os.environ.get(_SETTING, "")
+    if choice not in ("", "0", "1"):
+        raise unknown(f"value of {_SETTING}", choice, ["0", "1"])
+    is_faster = native.instruction_set() == "avx512_bf16" and "AuthenticAMD" in cpu_features()
+    return (choice == "1" if choice else is_faster) and native.library() is not None
 
 
 def quantized(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -22,8 +39,13 @@ def quantized(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def handles(x: Tensor, weights: Sequence[Tensor], *others: Tensor | None) -> bool:
-    types = _TRAINED_TYPES if paddle.is_grad_enabled() else _SERVED_TYPES
-    return native.handles(x, *others) and not [weight for weight in weights if weight.dtype not in types]
+    return native.handles(x, *others) and all(map(takes_weight, weights))
+
+
+def takes_weight(weight: Tensor) -> bool:
+    if not paddle.is_grad_enabled():
+        return weight.dtype in _SERVED_TYPES
+    return weight.dtype in (_FROZEN_TYPES if weight.stop_gradient else _TRAINED_TYPES)
 
 
 def can_join(x: Tensor, weights: Sequence[Tensor], *others: Tensor | None) -> bool:
@@ -55,21 +77,24 @@ def sizes_of(shape: Sequence[int], columns: int, part: int = 0, parts: int = 1) 
     return part * outputs, columns, math.prod(shape[:-1]), shape[-1], outputs
 
 
+def mode_of(weight: Tensor, in_bfloat16: bool) -> int:
+    """`Mode` of product.h."""
+    return in_bfloat16 | 2 * (weight.dtype not in _TRAINED_TYPES)
+
+
 def forward(
-    library: int, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, y: Tensor, sizes: tuple
+    in_bfloat16: bool, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, y: Tensor, sizes: tuple
 ) -> Tensor:
     """Fills y, and returns it."""
-    if weight.dtype in _TRAINED_TYPES:
-        native.call("linear_forward", library, x, weight, bias, residual, y, *sizes)
-    elif weight.dtype == paddle.bfloat16:
-        native.call("bfloat16_linear", library, x, weight, bias, residual, y, *sizes)
+    if weight.dtype in _FROZEN_TYPES:
+        native.call("linear_forward", mode_of(weight, in_bfloat16), x, weight, bias, residual, y, *sizes)
     else:
         native.call("int8_linear", x, weight, getattr(weight, SCALES), bias, residual, y, *sizes)
     return y
 
 
 def backward(
-    library: int,
+    in_bfloat16: bool,
     x: Tensor | None,
     weight: Tensor,
     d_y: Tensor,
@@ -78,4 +103,4 @@ def backward(
     adds: bool = False,
 ) -> None:
     """`buffers` take the gradients of x, the weight and the bias. With `adds`, that of x is added to what it holds."""
-    native.call("linear_backward", library, x, weight, d_y, *buffers, adds, *sizes)
+    native.call("linear_backward", mode_of(weight, in_bfloat16), x, weight, d_y, *buffers, adds, *sizes)

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_embodied.ops import internals, precision
-from paddle_embodied.ops.cpu import matrix_libraries
+from paddle_embodied.ops.cpu import products
 from paddle_embodied.ops.devices.base import Device
 
 
@@ -32,7 +32,7 @@ class Cpu(Device):
         """It always is."""
 
     def has_bfloat16(self) -> bool:
-        return matrix_libraries.has_bfloat16()
+        return products.has_bfloat16()
 
     def may_autocast(self, dtype: str) -> bool:
         return dtype == "bfloat16" and self.has_bfloat16()

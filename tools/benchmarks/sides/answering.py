@@ -1,5 +1,6 @@
 """A side's end of the talk with `families.py`. It runs in both environments."""
 
+import functools
 import json
 import os
 import resource
@@ -22,16 +23,16 @@ def answer(make_side: Callable[[dict], object]) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print
     side = make_side(json.loads(sys.argv[1]))
-    for request in map(str.strip, sys.stdin):
+    for request, *words in map(str.split, sys.stdin):
         if request == "describe":
             reply = side.describe()
-        elif request in ("step flops", "inference flops"):
-            reply = {"flops": getattr(side, request.replace(" ", "_"))()}
+        elif request == "flops":
+            reply = {"flops": side.flops(*words)}
         elif request == "peak":
             reply = {"mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-        elif request == "matrix rate":
+        elif request == "rate":
             product = side.product()
             reply = {"flops": 2 * RATE_SIDE**3 / min(seconds_of(product) for _ in range(8))}
         else:
-            reply = {"seconds": seconds_of(getattr(side, request.replace(" ", "_")))}
+            reply = {"seconds": seconds_of(functools.partial(getattr(side, request), *words))}
         print(json.dumps(reply), file=answers)

@@ -1,6 +1,8 @@
 """Our side of `families.py`. It starts from decoded, resized frames and tokenized text, as the baseline does."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 import tempfile
 from collections.abc import Callable
@@ -21,11 +23,17 @@ import paddle  # noqa: E402
 
 from paddle_embodied import ops  # noqa: E402
 from paddle_embodied.api.assembly import assemble  # noqa: E402
-from paddle_embodied.nn.time_cache import TimeCache  # noqa: E402
-from paddle_embodied.ops.arrays import to_tensors  # noqa: E402
+from paddle_embodied.api.encoders import Encoders  # noqa: E402
+from paddle_embodied.api.onnx_exports import write_onnx  # noqa: E402
+from paddle_embodied.api.placing import Placement  # noqa: E402
+from paddle_embodied.api.policies import build_lazily  # noqa: E402
+from paddle_embodied.ops.arrays import to_array, to_tensors  # noqa: E402
 from paddle_embodied.ops.cpu import native  # noqa: E402
 from paddle_embodied.ops.cpu.blocks import separate_operations  # noqa: E402
 from paddle_embodied.ops.cpu.machine import tune_allocator  # noqa: E402
+from paddle_embodied.serving.onnx.policy import Graphs, OnnxPolicy  # noqa: E402
+from paddle_embodied.serving.paddle_runner import PaddleRunner  # noqa: E402
+from paddle_embodied.transforms.pipeline import Pipeline  # noqa: E402
 
 # LeRobot's batches have one clip length, so uneven clips would flatter us.
 EVEN_CLIPS = {"lingbot_va": ["model.clip_frames=[8,8]"], "cosmos3": ["model.min_horizon=null"]}
@@ -53,7 +61,7 @@ def useful_flops(kernel: str, arguments: tuple) -> int:
     if kernel.startswith("dropped_attention_"):
         return (4 if kernel.endswith("forward") else 8) * math.prod(arguments[-5:])
     if kernel.startswith("grid_convolution_"):  # as if computed directly
-        results = 1 if kernel.endswith("forward") else sum(item is not None for item in arguments[3:5])
+        results = 1 if kernel.endswith("forward") else sum(item is not None for item in arguments[4:6])
         return 2 * results * math.prod(arguments[-1][[0, 1, 2, 5, 6, 7, 8]].tolist())
     if kernel.startswith("convolution_"):  # as if computed directly, less the zeros before the first frame
         _, weight, _, result, geometry = arguments[:5]
@@ -93,7 +101,8 @@ class Ours:
         self.maker = self.run.batches.maker(source, False)
         self.drawn = self.maker.transform([(index, Draw(0, 0, place, count)) for place, index in enumerate(starts)])
         self.robot = next(iter(self.run.data.family.robots.values()))
-        self.time_cache = TimeCache()  # as a served policy has. No step may follow an inference
+        self.served: dict[str, tuple] = {}
+        self.exported: OnnxPolicy | None = None
         self.seen = source.load(starts[0], Draw(0, 0))
 
     def cached_step(self) -> None:
@@ -105,23 +114,47 @@ class Ours:
         self.run.batches.encoders.forget()
         self.cached_step()
 
-    def inference(self) -> None:
+    def _serve(self, dtype: str) -> tuple:
+        """The trained weights, as `serve --dtype` would hold them."""
+        family, placement = self.run.data.family, Placement.choose("cpu", dtype)
+        policy, trained = build_lazily(family), dict(self.run.policy.named_parameters())
+        placement.fill(policy, lambda name: to_array(trained[name]), policy.plan.float32)
+        policy.encoders = Encoders(family, None, placement)
+        policy.encoders.load()
+        maker = dataclasses.replace(self.run.batches, encoders=policy.encoders).maker(self.run.data.train, False)
+        return policy, maker, placement.serving(lambda: None)
+
+    def inference(self, dtype: str = "float32") -> None:
         """An episode's first call."""
-        self.run.batches.encoders.forget()
-        self.run.policy.eval()
+        if dtype not in self.served:
+            self.served[dtype] = self._serve(dtype)
+        policy, maker, computing = self.served[dtype]
+        policy.encoders.forget()
+        batch = self._observation_batch(maker)
+        with paddle.no_grad(), computing():
+            policy.predict(to_tensors(batch), None)
+
+    def onnx(self) -> None:
+        """The same, by an export in ONNX Runtime."""
+        if self.exported is None:
+            family, (policy, _, computing) = self.run.data.family, self._serve("float32")
+            folder, weights = Path(self.patches.enter_context(tempfile.TemporaryDirectory())), policy.state_dict()
+            runner = PaddleRunner(policy, family, Pipeline(family, self.run.data.statistics), computing=computing)
+            write_onnx(
+                folder, family, lambda: runner, build_lazily(family), lambda name: weights[name].numpy(), "float32"
+            )
+            self.exported = OnnxPolicy(Graphs(folder, "cpu"), family, b"")
+        self.exported.predict(self._observation_batch(self.maker))
+
+    def _observation_batch(self, maker: Any) -> Any:
         seen, window = self.seen, self.run.data.family.served_window(self.robot)
         state = seen.state[: len(window.states)]
         images = {camera: frames[: len(window.frames)] for camera, frames in seen.images.items()}
         raw = type(seen)(images, state, None, seen.instruction, seen.embodiment, extras={"first_state": state})
-        batch = self.maker.collate([(self.run.batches.pipeline.apply(raw, None)[0], Draw(0, 0))])
-        with paddle.no_grad(), self.time_cache.in_use():
-            self.run.policy.predict(to_tensors(batch), None)
+        return maker.collate([(self.run.batches.pipeline.apply(raw, None)[0], Draw(0, 0))])
 
-    def step_flops(self) -> int:
-        return count_flops(self.step)
-
-    def inference_flops(self) -> int:
-        return count_flops(self.inference)
+    def flops(self, action: str) -> int:
+        return count_flops(getattr(self, action))
 
     def text_lengths(self) -> list[int]:
         if not self.run.data.family.reads_text:
@@ -144,12 +177,18 @@ class Ours:
             "action_dim": self.robot.action_dim,
             "trained": sum(member.end - member.start for member in self.run.trainer.optimizer.engine.members),
             "has_encoders": bool(self.run.batches.encoders),
-            "dtype": self.run.config.training.dtype,
+            "has_bfloat16": self.run.trainer.device.has_bfloat16(),
         }
 
     def product(self) -> Callable[[], object]:
         matrix = paddle.rand([RATE_SIDE, RATE_SIDE])
-        return lambda: ops.linear(matrix, matrix)
+        autocast = functools.partial(self.run.trainer.device.autocast, self.run.config.training.dtype)
+
+        def multiply() -> None:
+            with autocast():
+                ops.linear(matrix, matrix)
+
+        return multiply
 
 
 if __name__ == "__main__":

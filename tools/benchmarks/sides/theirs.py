@@ -362,15 +362,22 @@ class Theirs:
 
     @torch.no_grad()
     def inference(self) -> None:
+        """No step may follow. In bfloat16 the weights are stored so, or autocast would round them for each chunk."""
+        if self.in_bfloat16 and self.optimizer:
+            self.optimizer = None
+            for layer in self.case.policy.modules():
+                if isinstance(layer, torch.nn.Linear | torch.nn.modules.conv._ConvNd):
+                    layer.bfloat16()
         self.case.policy.eval()
-        self.case.predict()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.in_bfloat16):
+            self.case.predict()
 
     def describe(self) -> dict[str, int]:
         self.step()
         return {"trained": sum(item.numel() for item in self.optimizer.state)}
 
     def product(self) -> Callable[[], object]:
-        matrix = torch.rand(RATE_SIDE, RATE_SIDE)
+        matrix = torch.rand(RATE_SIDE, RATE_SIDE, dtype=torch.bfloat16 if self.in_bfloat16 else torch.float32)
         return lambda: matrix @ matrix
 
 

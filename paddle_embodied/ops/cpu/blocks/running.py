@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 import paddle
 from paddle import Tensor, nn
 
-from paddle_embodied.ops import self_check
+from paddle_embodied.ops import precision, self_check
 from paddle_embodied.ops.compiling import is_compiling
-from paddle_embodied.ops.cpu import matrix_libraries, native
+from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.cpu.blocks.plan import Plan
 from paddle_embodied.ops.cpu.blocks.signatures import Describer, Rebuilder, Untraceable
 
@@ -81,7 +81,7 @@ def _can_join(x: Any, takes_gradients: bool) -> bool:
 
 
 @functools.lru_cache(MAX_PLANS)
-def _plan(method: Callable[..., Any], layer: tuple, arguments: tuple, library: int, records: bool) -> Plan | None:
+def _plan(method: Callable[..., Any], layer: tuple, arguments: tuple, in_bfloat16: bool, records: bool) -> Plan | None:
     """The last two tell apart traces that differ by the state in which they are made."""
     try:
         return Plan(method, layer, arguments)
@@ -105,7 +105,7 @@ def _run_whole(method: Callable[..., Any], layer: nn.Layer, arguments: tuple, ta
     signature, offered = (layer_signature, describer.value(arguments)), describer.tensors
     if records and not takes_gradients and not all(tensor.stop_gradient for tensor in offered):
         raise Untraceable
-    if (plan := _plan(method, *signature, matrix_libraries.current(), records)) is None:
+    if (plan := _plan(method, *signature, precision.is_cpu_bfloat16(), records)) is None:
         raise Untraceable
     inputs = [offered[index] for index in plan.used]
     results = iter(_Block.apply(plan, *inputs) if plan.has_gradients else plan.forward(inputs)[0])

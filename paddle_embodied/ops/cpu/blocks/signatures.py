@@ -20,7 +20,7 @@ from paddle_embodied.ops.cpu.blocks.placeholders import Placeholder
 # A tensor may have a dict of this name: from a layer's method to what that method gives for the tensor.
 KEPT_RESULTS = "kept_results"
 _PLAIN = frozenset((bool, int, float, str, type(None), Ranges))
-# Signatures name a type by its place here, which is quicker to hash and compare. The last two are for served weights.
+# Signatures name a type by its place here, which is quicker to hash and compare. The last two are for weights.
 _TYPES = (paddle.float32, paddle.int32, paddle.bfloat16, paddle.int8)
 _BFLOAT16, _INT8 = 2, 3
 
@@ -61,7 +61,7 @@ class Describer:
         if not internals.has_memory(parameter):  # it is sharded, and its layer has not been called
             raise Untraceable
         shape, dtype, stop_gradient = self._tensor(parameter)
-        if dtype >= _BFLOAT16 and (len(shape) != 2 or paddle.is_grad_enabled()):
+        if dtype >= _BFLOAT16 and (len(shape) < 2 or not products.takes_weight(parameter)):
             raise Untraceable
         if dtype == _INT8:
             self.tensors.append(getattr(parameter, products.SCALES))

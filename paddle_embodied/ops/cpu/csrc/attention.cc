@@ -37,6 +37,7 @@ struct Problem {
   const KeyRun* runs;
   Size key_tokens, heads, key_heads, size;
   float scale;
+  bool in_bfloat16;
   Size stride = rounded_up(size, 16) | 16;  // of a head in working memory, padded like kRow
   std::unique_ptr<float[]> by_head{new float[2 * key_heads * key_tokens * stride]};
 
@@ -58,18 +59,26 @@ struct Problem {
 
 // A thread's working memory. Transposed tiles are [head size or keys, kRow]; the others have rows of `stride`.
 struct Scratch {
-  const Size stride;
-  Buffer room;
-  float *queries, *upstream, *sums, *scores, *d_scores, *query_rows, *upstream_rows;
+  const Size stride, side = std::max<Size>(kKeys + 16, stride);  // which no side of a factor exceeds
+  Buffer room{(3 * stride + 2 * kKeys) * kRow + 2 * kQueries * stride + 2 * side * side};
+  float *queries, *upstream, *sums, *scores, *d_scores, *query_rows, *upstream_rows, *left, *right;
 
-  explicit Scratch(Size stride) : stride(stride), room((3 * stride + 2 * kKeys) * kRow + 2 * kQueries * stride) {
+  explicit Scratch(Size stride) : stride(stride) {
     float* next = room.data();
     const auto take = [&](Size count) { return (next += count) - count; };
     for (float** tile : {&queries, &upstream, &sums}) *tile = take(stride * kRow);
     for (float** tile : {&scores, &d_scores}) *tile = take(kKeys * kRow);
     for (float** rows : {&query_rows, &upstream_rows}) *rows = take(kQueries * stride);
+    for (float** words : {&left, &right}) *words = take(side * side);
   }
 };
+
+// The rows of a matrix in pairs, as words.
+void pair_rows(const float* source, Size source_row, int rows, int columns, float* target, Size target_row) {
+  for (int r = 0; r < rows; r += 2, source += 2 * source_row, target += target_row)
+    for (int j = 0; j < columns; j += kLanes)
+      put(target + j, Halves::paired(at(source + j), r + 1 < rows ? at(source + source_row + j) : Vec{}));
+}
 
 // Kept from call to call, since clearing it takes as long as a small problem does. No result reads what it held.
 Scratch& scratch_for(Size stride) {
@@ -98,6 +107,20 @@ struct Tile {
     }
   }
 
+  // As `small_product`. The rows of both factors are padded to whole vectors.
+  void multiply(Strided a, const float* b, Size b_row, float* c, Size c_row, int rows, int columns, int depth, bool add) const {
+    if (!problem.in_bfloat16) return small_product(a, b, b_row, c, c_row, rows, columns, depth, add);
+    const int words = (depth + 1) / 2, left_row = rounded_up(a.column == 1 ? words : rows, kLanes);
+    float* const left = scratch.left;
+    pair_rows(b, b_row, depth, columns, scratch.right, columns);
+    if (a.column != 1) pair_rows(a.data, a.column, depth, rows, left, left_row);
+    else
+      for (int k = 0; k < depth; k += 2 * kLanes)
+        for (int r = 0; r < rows; ++r) put(left + r * left_row + k / 2, Halves::along(a.at(r, k), depth - k));
+    const Strided narrow = a.column == 1 ? Strided{left, left_row, 1} : Strided{left, 1, left_row};
+    small_product<Halves>(narrow, scratch.right, columns, c, c_row, rows, columns, words, add);
+  }
+
   void read(const float* source, float factor, float* rows, float* transposed) const {
     const Size size = problem.size;
     for (int i = 0; i < width; ++i) copy_scaled(source + pair[i] * size, factor, rows + i * scratch.stride, size);
@@ -120,7 +143,7 @@ struct Tile {
       for (Size first = run.start; first < end; first += kKeys) {
         const int keys = std::min<Size>(kKeys, end - first);
         const Strided block{problem.keys(key_head, first), problem.stride, 1};
-        small_product(block, scratch.queries, kRow, scratch.scores, kRow, keys, width, problem.size, false);
+        multiply(block, scratch.queries, kRow, scratch.scores, kRow, keys, width, problem.size, false);
         for (int j = 0; j < keys; ++j) {
           float* row = scratch.scores + j * kRow;
           if (problem.key_bias && problem.key_bias[first + j] != 0)
@@ -168,7 +191,7 @@ void forward_tile(const Tile& tile, float* out, float* log_sums) {
       put(sums + i, sum);
     }
     const Strided values{p.values(tile.key_head, first), 1, s.stride};
-    small_product(values, scores, kRow, mixed, kRow, p.size, tile.width, keys, true);
+    tile.multiply(values, scores, kRow, mixed, kRow, p.size, tile.width, keys, true);
   });
   for (int i = 0; i < tile.count; ++i) {
     if (log_sums) log_sums[tile.pair[i]] = sums[i] == 0 ? 0 : peaks[i] + std::log(sums[i]);
@@ -199,7 +222,7 @@ void backward_tile(const Tile& tile, const Gradients& g, float* key_sums, float*
   tile.each_block([&](Size first, int keys) {
     float *const weights = s.scores, *const d_scores = s.d_scores;
     const Strided values{p.values(tile.key_head, first), s.stride, 1}, by_column{p.keys(tile.key_head, first), 1, s.stride};
-    small_product(values, s.upstream, kRow, d_scores, kRow, keys, tile.width, p.size, false);
+    tile.multiply(values, s.upstream, kRow, d_scores, kRow, keys, tile.width, p.size, false);
     for (int i = 0; i < tile.width; i += kLanes) {
       const Vec log_sum = at(log_sums + i), centre = at(centres + i);
       for (int cell = i; cell < keys * kRow; cell += kBunch * kRow) {
@@ -209,9 +232,9 @@ void backward_tile(const Tile& tile, const Gradients& g, float* key_sums, float*
       }
     }
     const Size row = (first - base) * columns;
-    small_product({weights, kRow, 1}, s.upstream_rows, s.stride, value_sums + row, columns, keys, columns, tile.count, true);
-    small_product({d_scores, kRow, 1}, s.query_rows, s.stride, key_sums + row, columns, keys, columns, tile.count, true);
-    small_product(by_column, d_scores, kRow, s.sums, kRow, p.size, tile.width, keys, true);
+    tile.multiply({weights, kRow, 1}, s.upstream_rows, s.stride, value_sums + row, columns, keys, columns, tile.count, true);
+    tile.multiply({d_scores, kRow, 1}, s.query_rows, s.stride, key_sums + row, columns, keys, columns, tile.count, true);
+    tile.multiply(by_column, d_scores, kRow, s.sums, kRow, p.size, tile.width, keys, true);
   });
   tile.write_sums(scales, g.d_q);
 }
@@ -224,8 +247,9 @@ Size covered_tokens(const Segment* first, const Segment* last) {
 
 extern "C" void attention_forward(const float* q, const float* k, const float* v, const float* key_bias, float* out,
                                   float* log_sums, const Segment* segments, const KeyRun* runs, Size segment_count,
-                                  Size tokens, Size key_tokens, Size heads, Size key_heads, Size size, double scale) {
-  const Problem problem{q, key_bias, runs, key_tokens, heads, key_heads, size, float(scale)};
+                                  Size tokens, Size key_tokens, Size heads, Size key_heads, Size size, double scale,
+                                  Size in_bfloat16) {
+  const Problem problem{q, key_bias, runs, key_tokens, heads, key_heads, size, float(scale), bool(in_bfloat16)};
   problem.sort_by_head(k, v);
   struct Task {
     Size segment, key_head, first;
@@ -252,8 +276,8 @@ extern "C" void attention_backward(const float* q, const float* k, const float* 
                                    const float* out, const float* log_sums, const float* d_out, float* d_q, float* d_k,
                                    float* d_v, const Segment* segments, const KeyRun* runs, const Group* groups,
                                    Size group_count, Size tokens, Size key_tokens, Size heads, Size key_heads, Size size,
-                                   double scale) {
-  const Problem problem{q, key_bias, runs, key_tokens, heads, key_heads, size, float(scale)};
+                                   double scale, Size in_bfloat16) {
+  const Problem problem{q, key_bias, runs, key_tokens, heads, key_heads, size, float(scale), bool(in_bfloat16)};
   problem.sort_by_head(k, v);
   const Gradients gradients{out, log_sums, d_out, d_q, d_k, d_v};
   const int stride = rounded_up(size, kLanes);

@@ -5,8 +5,10 @@
 namespace {
 
 // Calls work(tiles) and returns true, if Winograd's method suits this convolution.
+// It computes in float32, since its transforms would magnify the rounding to bfloat16 many times over.
 template <class Work>
-bool by_tiles(const Windows& g, Work work) {
+bool by_tiles(const Windows& g, Mode mode, Work work) {
+  if (mode.has_narrow_weight() || (mode.in_bfloat16() && (g.kernel[0] == 1 || g.count() < (getenv("LC") ? atoi(getenv("LC")) : 0)))) return false;
   const auto attempt = [&](const auto& tiles) { return tiles.suits() && (work(tiles), true); };
   const Tiles<Axis<3, 3>, Axis<3, 3>> small(g);
   const Tiles<Axis<4, 3>, Axis<4, 3>> large(g);
@@ -50,26 +52,26 @@ struct Patches {
 extern "C" {
 
 // `bias` and `residual` may be null.
-void grid_convolution_forward(const float* x, const float* weight, const float* bias, const float* residual, float* y,
+void grid_convolution_forward(Mode mode, const float* x, const float* weight, const float* bias, const float* residual, float* y,
                               const Windows* windows) {
   const Windows g = *windows;
-  if (by_tiles(g, [&](const auto& tiles) { tiles.forward(x, weight, bias, residual, y); })) return;
+  if (by_tiles(g, mode, [&](const auto& tiles) { tiles.forward(x, weight, bias, residual, y); })) return;
   const Patches patches{g};
   for (Size first = 0; first < g.count(); first += patches.batch) {
     const Size count = std::min(patches.batch, g.count() - first);
     patches.read(x, first, count);
-    product({patches.room.data(), patches.depth, 1}, {weight, g.outputs, 1}, Addends{bias, residual}.from(first, 0, g.outputs),
-            y + first * g.outputs, g.outputs, count, g.outputs, patches.depth);
+    mode.multiply({patches.room.data(), patches.depth, 1}, weight, 0, g.outputs, 1,
+                  Addends{bias, residual}.from(first, 0, g.outputs), y + first * g.outputs, g.outputs, count, g.outputs, patches.depth);
   }
 }
 
 // Any gradient may be null, and x is read only for that of the weight.
-void grid_convolution_backward(const float* x, const float* weight, const float* d_y, float* d_x, float* d_weight,
+void grid_convolution_backward(Mode mode, const float* x, const float* weight, const float* d_y, float* d_x, float* d_weight,
                                float* d_bias, const Windows* windows) {
   const Windows g = *windows;
   if (d_bias) sum_by_group(d_bias, 1, nullptr, g.count(), g.outputs, [=](Size r, Size i) { return d_y[r * g.outputs + i]; });
   if (d_x) std::fill_n(d_x, g.cells() * g.inputs, 0.f);
-  if (by_tiles(g, [&](const auto& tiles) { tiles.backward(x, weight, d_y, d_x, d_weight); })) return;
+  if (by_tiles(g, mode, [&](const auto& tiles) { tiles.backward(x, weight, d_y, d_x, d_weight); })) return;
   const Patches patches{g};
   float* const room = patches.room.data();
   for (Size first = 0; first < g.count(); first += patches.batch) {
@@ -77,10 +79,11 @@ void grid_convolution_backward(const float* x, const float* weight, const float*
     const Strided slopes{d_y + first * g.outputs, g.outputs, 1};
     if (d_weight) {
       patches.read(x, first, count);
-      product({room, 1, depth}, slopes, {nullptr, first ? d_weight : nullptr}, d_weight, g.outputs, depth, g.outputs, count);
+      product({room, 1, depth}, slopes, {nullptr, first ? d_weight : nullptr}, d_weight, g.outputs, depth, g.outputs, count,
+              mode.in_bfloat16());
     }
     if (d_x) {
-      product(slopes, {weight, 1, g.outputs}, {}, room, depth, count, depth, g.outputs);
+      mode.multiply(slopes, weight, 0, 1, g.outputs, {}, room, depth, count, depth, g.outputs);
       patches.add_to(d_x, first, count);
     }
   }

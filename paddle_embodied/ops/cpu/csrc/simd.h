@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 #include <vector>
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -26,13 +26,21 @@ typedef float VecInMemory __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 constexpr Size kWorthThreads = 1 << 15;  // elements below which waking the threads costs more than it saves
 
-inline Vec splat(float x) { return x - Vec{}; }
+// It keeps every bit, since a word of integers may look like a signalling NaN.
+inline Vec splat(float x) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return (Vec)(bits + Bits{});
+}
 // Never by reference: Clang would forget that the address need not be aligned.
 inline Vec at(const float* p) { return *reinterpret_cast<const VecInMemory*>(p); }
 inline void put(float* p, Vec v) { *reinterpret_cast<VecInMemory*>(p) = v; }
 
 // Both give b if either is not a number.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec smaller(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+#elif defined(__AVX2__)
 inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 #else
@@ -41,9 +49,14 @@ inline Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 #endif
 
 // Whole vectors, or the first `count` lanes at the end of an array.
+#ifdef __AVX512F__
+inline __mmask16 first_lanes(Size count) { return (1u << std::clamp<Size>(count, 0, kLanes)) - 1; }
+inline Vec load(const float* p, Size count) { return _mm512_maskz_loadu_ps(first_lanes(count), p); }
+inline void store(float* p, Vec v, Size count) { _mm512_mask_storeu_ps(p, first_lanes(count), v); }
+#else
 inline Vec load(const float* p, Size count) {
   if (count >= kLanes) return at(p);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#ifdef __AVX2__
   const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
   return _mm256_maskload_ps(p, _mm256_cmpgt_epi32(_mm256_set1_epi32(std::max<Size>(count, 0)), lanes));
 #else
@@ -60,6 +73,14 @@ inline void store(float* p, Vec v, Size count) {
 #pragma GCC unroll 4
   for (int piece = kLanes / 2; piece; piece /= 2)  // each is one move, where a loop would become a call
     if (count & piece) std::memcpy(p, lanes, 4 * piece), p += piece, lanes += piece;
+}
+#endif
+
+inline float largest_lane(Vec v) {
+  float peak = v[0];
+#pragma omp simd reduction(max : peak)
+  for (int i = 0; i < kLanes; ++i) peak = std::max(peak, v[i]);
+  return peak;
 }
 
 inline float sum_of_lanes(Vec v) {
@@ -100,8 +121,21 @@ class Buffer {
 };
 
 // target[c, r] = source[r, c] for a square of kLanes.
-inline void transpose_square(const float* source, Size source_row, float* target, Size target_row) {
-#ifdef __AVX2__
+[[gnu::always_inline]] inline void transpose_square(const float* source, Size source_row, float* target, Size target_row) {
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  Vec rows[2][kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) rows[0][i] = at(source + i * source_row);
+#pragma GCC unroll 4
+  for (int pass = 0; pass < 4; ++pass)  // each interleaves the upper half of the rows with the lower
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i)
+      rows[1 - pass % 2][i] = _mm512_permutex2var_ps(rows[pass % 2][i / 2], i % 2 ? high : low, rows[pass % 2][i / 2 + 8]);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) put(target + i * target_row, rows[0][i]);
+#elif defined(__AVX2__)
   for (int r = 0; r < kLanes; r += 8)
     for (int c = 0; c < kLanes; c += 4) {
       __m256 v[4];
