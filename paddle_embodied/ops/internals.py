@@ -108,6 +108,10 @@ def has_memory(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor._is_initialized()
 
 
+def have_memory(tensors: Sequence[Tensor]) -> bool:
+    return all(map(Tensor._is_initialized, tensors))
+
+
 def free(tensor: Tensor) -> None:
     """Drops the memory and keeps the shape."""
     tensor.get_tensor()._clear()
@@ -482,6 +486,11 @@ def contents(layer: Any) -> tuple[list[tuple[str, Any]], dict[str, Tensor], dict
     """A layer's public attributes, and by name its own parameters and its sublayers."""
     own = vars(layer)
     return [item for item in own.items() if item[0][0] != "_"], own["_parameters"], own["_sub_layers"]
+
+
+def tables_of(layer: Any) -> tuple[dict[Any, Any], ...]:
+    """Its parameters, sublayers and hooks."""
+    return layer._parameters, layer._sub_layers, layer._forward_pre_hooks, layer._forward_post_hooks
 
 
 def replace_tensors(layer: Any, replacement: Callable[[Tensor], Any]) -> None:

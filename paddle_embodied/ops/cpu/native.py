@@ -128,6 +128,10 @@ def kernel(name: str, count: int, floats: tuple[int, ...]) -> Callable[..., int]
     return ctypes.cast(getattr(library(), name), ctypes.CFUNCTYPE(ctypes.c_int, *kinds))
 
 
+def address_of_kernel(name: str) -> int | None:
+    return ctypes.cast(getattr(library(), name), ctypes.c_void_p).value
+
+
 def call(name: str, *arguments: Any, refusal: str | None = None) -> None:
     """Tensors and arrays go as pointers, None as null, ints as int64 and floats as double.
 

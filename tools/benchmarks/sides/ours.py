@@ -103,10 +103,14 @@ class Ours:
         self.robot = next(iter(self.run.data.family.robots.values()))
         self.served: dict[str, tuple] = {}
         self.exported: OnnxPolicy | None = None
-        self.seen = source.load(starts[0], Draw(0, 0))
+        seen, window = source.load(starts[0], Draw(0, 0)), self.run.data.family.served_window(self.robot)
+        state = seen.state[: len(window.states)]
+        images = {camera: frames[: len(window.frames)] for camera, frames in seen.images.items()}
+        raw = type(seen)(images, state, None, seen.instruction, seen.embodiment, extras={"first_state": state})
+        self.observed = [(self.run.batches.pipeline.apply(raw, None)[0], Draw(0, 0))]
+        self.run.policy.train()
 
     def cached_step(self) -> None:
-        self.run.policy.train()
         self.run.trainer.train_step([to_tensors(self.maker.collate(self.drawn))])
         assert not self.run.trainer.skipped
 
@@ -130,7 +134,7 @@ class Ours:
             self.served[dtype] = self._serve(dtype)
         policy, maker, computing = self.served[dtype]
         policy.encoders.forget()
-        batch = self._observation_batch(maker)
+        batch = maker.collate(self.observed)
         with paddle.no_grad(), computing():
             policy.predict(to_tensors(batch), None)
 
@@ -144,14 +148,7 @@ class Ours:
                 folder, family, lambda: runner, build_lazily(family), lambda name: weights[name].numpy(), "float32"
             )
             self.exported = OnnxPolicy(Graphs(folder, "cpu"), family, b"")
-        self.exported.predict(self._observation_batch(self.maker))
-
-    def _observation_batch(self, maker: Any) -> Any:
-        seen, window = self.seen, self.run.data.family.served_window(self.robot)
-        state = seen.state[: len(window.states)]
-        images = {camera: frames[: len(window.frames)] for camera, frames in seen.images.items()}
-        raw = type(seen)(images, state, None, seen.instruction, seen.embodiment, extras={"first_state": state})
-        return maker.collate([(self.run.batches.pipeline.apply(raw, None)[0], Draw(0, 0))])
+        self.exported.predict(self.maker.collate(self.observed))
 
     def flops(self, action: str) -> int:
         return count_flops(getattr(self, action))

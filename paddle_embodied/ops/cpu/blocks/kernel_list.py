@@ -1,5 +1,6 @@
 """A traced pass, ready to run: every buffer has a place, and every argument is an address or a number."""
 
+import array
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,9 @@ def _first_gap(taken: Sequence[_Taken], start: int, floats: int) -> int:
 
 Place = tuple[int, int]  # which of the tensors that `run` is given, and how many bytes into it
 _SCRATCH, _NOTHING = -2, -1  # the places that `run` adds itself
+_CALL = np.dtype(
+    [("kernel", "i8"), ("may_refuse", "i8"), ("tensors", "i8", 24), ("offsets", "i8", 24), ("doubles", "f8", 8)]
+)
 
 
 class KernelList:
@@ -72,27 +76,30 @@ class KernelList:
         places = dict(places)
         for buffer, start in starts.items():
             places[buffer] = (_SCRATCH, 4 * start) if start >= 0 else (spent, 4 * (size + start))
-        self._arguments: list[tuple[int, Any]] = []  # of all the calls, end to end
-        self._calls: list[tuple[tuple, slice, str | None]] = []
         self._constants: list[Any] = []  # kept alive, since the arguments have their addresses
-        for name, arguments, refusal in trace.calls:
-            first = len(self._arguments)
-            for item in arguments:
-                is_placed = isinstance(item, Placeholder)
-                self._arguments.append(places[item.buffer] if is_placed else (_NOTHING, self._constant(item)))
-            floats = tuple([place for place, item in enumerate(arguments) if isinstance(item, float)])
-            self._calls.append(((name, len(arguments), floats), slice(first, len(self._arguments)), refusal))
+        self.calls, self.names = np.zeros(len(trace.calls), _CALL), [call.name for call in trace.calls]
+        self._refusals, self._address = [call.refusal for call in trace.calls], self.calls.ctypes.data
+        for row, (name, arguments, refusal) in zip(self.calls, trace.calls, strict=True):
+            doubles = [item for item in arguments if isinstance(item, float)]
+            integers = [
+                places[item.buffer] if isinstance(item, Placeholder) else (_NOTHING, self._constant(item))
+                for item in arguments
+                if not isinstance(item, float)
+            ]
+            row["kernel"], row["may_refuse"] = native.address_of_kernel(name), bool(refusal)
+            row["tensors"][: len(integers)], row["offsets"][: len(integers)] = zip(*integers, strict=True)
+            row["doubles"][: len(doubles)] = doubles
 
-    def _constant(self, argument: Any) -> float:
+    def _constant(self, argument: Any) -> int:
         if not isinstance(argument, Tensor | np.ndarray):
             return 0 if argument is None else argument
         return native.address_of(argument, self._constants)
 
     def run(self, tensors: Sequence[Tensor | np.ndarray | None]) -> None:
         alive: list[Any] = []
-        with_own = (*tensors, allocate(self._scratch_floats), None)
-        bases = [0 if item is None else native.address_of(item, alive) for item in with_own]
-        values = [bases[tensor] + offset for tensor, offset in self._arguments]
-        for signature, own, refusal in self._calls:
-            if not native.kernel(*signature)(*values[own]) and refusal:
-                raise ValueError(refusal)
+        with_own = (allocate(self._scratch_floats), None, *tensors)
+        starts = array.array("q", [0 if item is None else native.address_of(item, alive) for item in with_own])
+        first = starts.buffer_info()[0] - _SCRATCH * starts.itemsize
+        done = native.kernel("run_kernels", 3, ())(self._address, len(self.names), first)
+        if done < len(self.names):
+            raise ValueError(self._refusals[done])

@@ -12,15 +12,13 @@ from paddle import Tensor, nn
 from paddle_embodied.ops import precision, self_check
 from paddle_embodied.ops.compiling import is_compiling
 from paddle_embodied.ops.cpu import native
+from paddle_embodied.ops.cpu.blocks.descriptions import LayerKind, description_of
 from paddle_embodied.ops.cpu.blocks.plan import Plan
-from paddle_embodied.ops.cpu.blocks.signatures import Describer, Rebuilder, Untraceable
+from paddle_embodied.ops.cpu.blocks.signatures import Rebuilder, Untraceable
 
 MAX_PLANS = 64  # they hold no tensors of a batch or a model. The one that was used longest ago makes room
 Method = TypeVar("Method", bound=Callable[..., Any])
 _separate = contextvars.ContextVar("separate", default=False)
-_unchanging: contextvars.ContextVar[dict[nn.Layer, tuple[tuple, Describer]] | None] = contextvars.ContextVar(
-    "unchanging", default=None
-)
 
 
 @contextlib.contextmanager
@@ -31,16 +29,6 @@ def separate_operations() -> Iterator[None]:
         yield
     finally:
         _separate.reset(token)
-
-
-@contextlib.contextmanager
-def unchanging_layers() -> Iterator[None]:
-    """A promise that inside this block no layer's weights, settings or hooks change. Each is then looked at once."""
-    token = _unchanging.set({})
-    try:
-        yield
-    finally:
-        _unchanging.reset(token)
 
 
 def whole_block(unless: Callable[[Any], bool] = lambda layer: False) -> Callable[[Method], Method]:
@@ -81,28 +69,20 @@ def _can_join(x: Any, takes_gradients: bool) -> bool:
 
 
 @functools.lru_cache(MAX_PLANS)
-def _plan(method: Callable[..., Any], layer: tuple, arguments: tuple, in_bfloat16: bool, records: bool) -> Plan | None:
+def _plan(
+    method: Callable[..., Any], layer: LayerKind, arguments: tuple, in_bfloat16: bool, records: bool
+) -> Plan | None:
     """The last two tell apart traces that differ by the state in which they are made."""
     try:
-        return Plan(method, layer, arguments)
+        return Plan(method, layer.signature, arguments)
     except (Untraceable, AttributeError, TypeError, ValueError):
         return None  # Paddle refused a placeholder, or an input is wrong. The block's own run then says how
 
 
-def _described(layer: nn.Layer) -> tuple[tuple, Describer]:
-    known = _unchanging.get()
-    if known is None:
-        describer = Describer()
-        return describer.layer(layer), describer
-    if layer not in known:
-        describer = Describer()
-        known[layer] = describer.layer(layer), describer
-    return known[layer][0], known[layer][1].continued()
-
-
 def _run_whole(method: Callable[..., Any], layer: nn.Layer, arguments: tuple, takes_gradients: bool) -> Any:
-    (layer_signature, describer), records = _described(layer), paddle.is_grad_enabled()
-    signature, offered = (layer_signature, describer.value(arguments)), describer.tensors
+    description, records = description_of(layer), paddle.is_grad_enabled()
+    describer = description.describer.continued()
+    signature, offered = (description.kind, describer.value(arguments)), describer.tensors
     if records and not takes_gradients and not all(tensor.stop_gradient for tensor in offered):
         raise Untraceable
     if (plan := _plan(method, *signature, precision.is_cpu_bfloat16(), records)) is None:

@@ -45,13 +45,13 @@ class Describer:
     def layer(self, layer: nn.Layer) -> tuple:
         """Its class, settings, parameters and sublayers. A user's own layer or hook may do anything, so it has none."""
         kind: Any = type(layer)
-        settings, parameters, sublayers = internals.contents(layer)
+        _, parameters, sublayers = internals.contents(layer)
         if not _is_ours(kind, kind.forward) or not all(map(internals.runs_as_written, sublayers.values())):
             raise Untraceable
         self._layer_numbers[id(layer)] = len(self._layer_numbers)
         return (
             kind,
-            tuple([item for item in settings if _is_setting(item[1].__class__)]),
+            settings_of(layer),
             tuple(map(self._parameter, parameters.items())),
             tuple(zip(sublayers, map(self.layer, sublayers.values()), strict=True)),
         )
@@ -61,7 +61,7 @@ class Describer:
         if not internals.has_memory(parameter):  # it is sharded, and its layer has not been called
             raise Untraceable
         shape, dtype, stop_gradient = self._tensor(parameter)
-        if dtype >= _BFLOAT16 and (len(shape) < 2 or not products.takes_weight(parameter)):
+        if dtype >= _BFLOAT16 and len(shape) < 2:
             raise Untraceable
         if dtype == _INT8:
             self.tensors.append(getattr(parameter, products.SCALES))
@@ -131,6 +131,10 @@ class Rebuilder:
             method = types.MethodType(function, self._layers[number])
             vars(tensor).setdefault(KEPT_RESULTS, {})[method] = self.value(result)
         return tensor
+
+
+def settings_of(layer: nn.Layer) -> tuple:
+    return tuple([item for item in internals.contents(layer)[0] if _is_setting(item[1].__class__)])
 
 
 @functools.lru_cache(256)
