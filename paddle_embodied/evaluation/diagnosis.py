@@ -16,7 +16,7 @@ _EPISODES_READ_FOR_PROMPTS = 200
 _IGNORED_BELOW = 0.02  # of the change that another moment's whole observation makes
 _COPYING_BELOW = 0.3  # of the recorded motion
 _LATE_FROM = 0.6  # steps
-_LATE_GAIN = 0.9  # shifting the actions must leave at most this share of the squared error
+_LATE_GAIN = 0.9  # shifting the actions must leave at most this share of a dimension's squared error
 STATE, PROMPT, ORDER, EVERYTHING = "the state", "the prompt", "which camera is which", "everything"
 
 
@@ -112,14 +112,16 @@ def _late(replays: Sequence[Replay], scale: np.ndarray) -> list[str]:
     if not motion or abs(lag := along / motion) < _LATE_FROM:
         return []
 
-    def squared_error(shift: int) -> float:
+    def squared_error(shift: int) -> np.ndarray:
         return sum(
-            np.square(ours - real[np.clip(np.arange(len(real)) - shift, 0, len(real) - 1)]).sum()
+            np.square(ours - real[np.clip(np.arange(len(real)) - shift, 0, len(real) - 1)]).sum(0)
             for ours, real in pairs
         )
 
     shift = round(lag)
-    if squared_error(shift) > _LATE_GAIN * squared_error(0):
+    moves = sum(np.ptp(real, axis=0) for _, real in pairs) > 0
+    # A joint whose goal the policy cannot see falls behind too. Wrong timing delays most of them.
+    if np.mean((squared_error(shift) <= _LATE_GAIN * squared_error(0))[moves]) <= 0.5:
         return []
     return [
         f"The policy's actions come {abs(shift)} step{'s' * (abs(shift) > 1)} {'late' if shift > 0 else 'early'}. "

@@ -86,5 +86,9 @@ def _write_graph(
     inputs = [_declared(node) for node in nodes if node in given or not (node.operator or node.read)]
     outputs = [_declared(node, RESULT if is_last else None) for node in results]
     body = helper.make_graph(made, path.stem, inputs, outputs, [stored[node] for node in nodes if node.read])
+    inner = set(nodes) - {*given, *(() if is_last else results)}
+    body.value_info.extend(
+        _declared(node) for node in nodes if node.operator and node in inner
+    )  # a provider may cut anywhere
     versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION}
     onnx.save(helper.make_model(body, producer_name="paddle_embodied", producer_version=__version__, **versions), path)

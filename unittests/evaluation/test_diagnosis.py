@@ -39,6 +39,8 @@ class Scripted:
             PROMPTS[0] if self.fault == "deaf" else seen["prompt"],
         )
         actions = position(top, wrist, prompt, np.arange(HORIZON) + (self.fault != "late"))
+        if self.fault == "one joint lags":
+            actions[:, 0] = position(top, wrist, prompt, np.arange(HORIZON) - 1)[:, 0]
         if self.fault == "copies":
             actions = 0.9 * seen["state"] + 0.1 * actions
         return {"actions": actions + self.rng.normal(0, 0.03, actions.shape)}
@@ -59,6 +61,7 @@ def dataset(tmp_path_factory):
     ("fault", "finding"),
     [
         ("none", None),
+        ("one joint lags", None),
         ("blind", "The policy ignores the camera wrist."),
         ("deaf", "The policy ignores the prompt."),
         ("copies", "The policy copies its state"),

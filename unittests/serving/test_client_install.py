@@ -1,4 +1,4 @@
-"""The client's install has no Paddle, and may be on Python 3.10. ruff checks the syntax for that version."""
+"""The client's install and the ONNX one have no Paddle, and may be on Python 3.10. ruff checks the syntax for that version."""
 
 import ast
 import subprocess
@@ -16,6 +16,9 @@ import paddle_embodied.cli.commands.eval, paddle_embodied.evaluation, paddle_emb
 import paddle_embodied.serving.recorder
 for module in pkgutil.walk_packages(paddle_embodied.evaluation.__path__, "paddle_embodied.evaluation."):
     importlib.import_module(module.name)
+import paddle_embodied.api.open_loop, paddle_embodied.cli.commands.serve, paddle_embodied.serving.groot.server
+import paddle_embodied.serving.server
+paddle_embodied.api.configs.known_models()
 assert "paddle" not in sys.modules
 print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("paddle_embodied")), sep="\\n")
 """
@@ -53,11 +56,13 @@ def test_the_client_and_eval_use_nothing_newer_than_python_3_10(client_files):
         for module, name in names_used(ast.parse(path.read_text()))
         if name in NEWER_THAN_3_10.get(module, ())
     ]
-    assert newer == []
+    assert newer == ["encoders.py: hashlib.file_digest"]  # of frozen encoders, which need Paddle
 
 
-@pytest.mark.parametrize("command", ["serve run", "train --model-name pi05_tiny"])
-def test_a_command_that_needs_paddle_says_so(command):
+@pytest.mark.parametrize(
+    ("command", "mend"), [("serve run", "export --layout onnx"), ("train --model-name pi05_tiny", "Install it again")]
+)
+def test_a_command_that_needs_paddle_says_so(command, mend):
     code = "import sys; sys.modules['paddle'] = None; from paddle_embodied.cli import main; sys.exit(main())"
     status, output = finish(start([sys.executable, "-c", code, *command.replace("run", str(RUN)).split()]))
-    assert status == 1 and "a client's install lacks" in output and "Traceback" not in output, output
+    assert status == 1 and "which this install lacks" in output and mend in output and "Traceback" not in output, output
