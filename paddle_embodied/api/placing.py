@@ -43,7 +43,12 @@ class Placement:
 
     def computing(self) -> AbstractContextManager[Any]:
         """Around every call of the network or of an encoder."""
-        return self.device.computing(self.dtype)
+        return self.device.computing(self._product_type)
+
+    @property
+    def _product_type(self) -> str:
+        """Beside 8-bit weights, rounding attention to bfloat16 loses little more."""
+        return "float32" if self.dtype == "float32" else "bfloat16"
 
     def serving(self, on_change: Callable[[], None]) -> Callable[[], AbstractContextManager[Any]]:
         """As `computing`, for one policy. `on_change` is told when results that were kept no longer fit its weights."""
@@ -98,7 +103,7 @@ class Placement:
         for part in layer.sublayers(include_self=True) if on_host else ():
             if own := part.parameters(include_sublayers=False):
                 part.forward = functools.partial(_with_weights_uploaded, part.forward, own)
-        if self.device.may_autocast(self.dtype):
+        if self.device.may_autocast(self._product_type):
             precision.keep_in_float32(layer, float32)
         layer.eval()
 

@@ -1,5 +1,6 @@
 """Rotary angles and sinusoids. They are made on the host, where a batch's layout is known."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,12 @@ class Angles:
 
 def time_features(time: np.ndarray, width: int) -> np.ndarray:
     """π0's, for times from 0 to 1: periods from 0.004 to 4."""
-    return sinusoid(time, 2 * np.pi / np.geomspace(4e-3, 4.0, width // 2))
+    return sinusoid(time, _time_rates(width // 2))
+
+
+@functools.cache
+def _time_rates(count: int) -> np.ndarray:
+    return 2 * np.pi / np.geomspace(4e-3, 4.0, count)
 
 
 def sinusoid(values: np.ndarray, rates: np.ndarray, cos_first: bool = False) -> np.ndarray:

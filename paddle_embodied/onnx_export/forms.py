@@ -50,7 +50,7 @@ def _norm(x: Value, scale: Any, shift: Any, groups: Any, centred: bool, epsilon:
     if centred:
         y = node("LayerNormalization", x, gain, epsilon=float(epsilon))
     else:
-        squares = x * x if len(gain) % 16 else x**2  # OpenVINO 2025 fuses the power, and crashes on other widths
+        squares = x * x if x.shape[-1] % 16 else x**2  # OpenVINO 2025 fuses the power, and crashes on other widths
         y = x / (squares.mean(-1, keepdim=True) + epsilon).sqrt() * as_value(gain)
     return modulation.modulated(y, scale, shift, groups, plus_one=False)
 

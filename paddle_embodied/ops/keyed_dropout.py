@@ -101,7 +101,10 @@ class _Attention(paddle.autograd.PyLayer):
     ) -> Tensor:
         native.note_inputs(ctx, q, k, v, key_bias, codes)
         ctx.save_for_backward(q, k, v, codes, *([] if key_bias is None else [key_bias]))
-        ctx.rest, out = (*mask, *sizes), native.new_buffer([q.shape[0], q.shape[1] * q.shape[2]])
+        ctx.rest, out = (
+            (*mask, precision.is_cpu_bfloat16(), *sizes),
+            native.new_buffer([q.shape[0], q.shape[1] * q.shape[2]]),
+        )
         native.call("dropped_attention_forward", q, k, v, key_bias, out, codes, *ctx.rest)
         return out
 

@@ -28,26 +28,29 @@ struct Head {
   const float* bias;
   Mask mask;
   float scale;
+  bool in_bfloat16;
 
-  Head(Size task, Size queries, Size keys, Size heads, Size size, const float* key_bias, Mask all)
+  Head(Size task, Size queries, Size keys, Size heads, Size size, const float* key_bias, Mask all, bool in_bfloat16)
       : queries(queries), keys(keys), size(size), row(heads * size), padded(rounded_up(keys, kBunch * kLanes)),
         query_start(task / heads * queries * row + task % heads * size), key_start(task / heads * keys * row + task % heads * size),
         bias(key_bias ? key_bias + task / heads * keys : nullptr),
         mask{all.rows + task / heads * queries, all.columns + task % heads * keys, all.limit, all.scale},
-        scale(1 / std::sqrt(float(size))) {}
+        scale(1 / std::sqrt(float(size))), in_bfloat16(in_bfloat16) {}
 
   // target[query, key] = the product of a query's row of `by_query` and a key's row of `by_key`
   void compare(const float* by_query, const float* by_key, Size first, Size count, float* target) const {
-    product({by_query + query_start + first * row, row, 1}, {by_key + key_start, 1, row}, {}, target, padded, count, keys, size);
+    product({by_query + query_start + first * row, row, 1}, {by_key + key_start, 1, row}, {}, target, padded, count, keys, size,
+            in_bfloat16);
   }
   void mix_keys(const float* weights, const float* by_key, Size first, Size count, float* by_query) const {
-    product({weights, padded, 1}, {by_key + key_start, row, 1}, {}, by_query + query_start + first * row, row, count, size, keys);
+    product({weights, padded, 1}, {by_key + key_start, row, 1}, {}, by_query + query_start + first * row, row, count, size, keys,
+            in_bfloat16);
   }
   // It adds to what earlier queries gave.
   void mix_queries(const float* weights, const float* by_query, Size first, Size count, float* by_key) const {
     float* target = by_key + key_start;
     product({weights, 1, padded}, {by_query + query_start + first * row, row, 1}, {nullptr, first ? target : nullptr}, target, row,
-            keys, size, count);
+            keys, size, count, in_bfloat16);
   }
 
   void softmax(float* scores) const {
@@ -75,11 +78,11 @@ void keyed_dropout(const float* x, float* y, const uint32_t* rows, const uint32_
 }
 
 void dropped_attention_forward(const float* q, const float* k, const float* v, const float* key_bias, float* out,
-                               const uint32_t* rows, const uint32_t* columns, Size limit, double scale, Size samples,
-                               Size queries, Size keys, Size heads, Size size) {
+                               const uint32_t* rows, const uint32_t* columns, Size limit, double scale, Size in_bfloat16,
+                               Size samples, Size queries, Size keys, Size heads, Size size) {
 #pragma omp parallel for
   for (Size task = 0; task < samples * heads; ++task) {
-    const Head head(task, queries, keys, heads, size, key_bias, {rows, columns, int32_t(limit), float(scale)});
+    const Head head(task, queries, keys, heads, size, key_bias, {rows, columns, int32_t(limit), float(scale)}, in_bfloat16);
     const Scratch room(kQueries * head.padded);
     for (Size first = 0; first < queries; first += kQueries) {
       const Size count = std::min(kQueries, queries - first);
@@ -97,10 +100,10 @@ void dropped_attention_forward(const float* q, const float* k, const float* v, c
 // The weights are computed again.
 void dropped_attention_backward(const float* q, const float* k, const float* v, const float* key_bias, const float* d_out,
                                 float* d_q, float* d_k, float* d_v, const uint32_t* rows, const uint32_t* columns, Size limit,
-                                double scale, Size samples, Size queries, Size keys, Size heads, Size size) {
+                                double scale, Size in_bfloat16, Size samples, Size queries, Size keys, Size heads, Size size) {
 #pragma omp parallel for
   for (Size task = 0; task < samples * heads; ++task) {
-    const Head head(task, queries, keys, heads, size, key_bias, {rows, columns, int32_t(limit), float(scale)});
+    const Head head(task, queries, keys, heads, size, key_bias, {rows, columns, int32_t(limit), float(scale)}, in_bfloat16);
     const Scratch all_weights(kQueries * head.padded), all_slopes(kQueries * head.padded);
     for (Size first = 0; first < queries; first += kQueries) {
       const Size count = std::min(kQueries, queries - first);
