@@ -1,14 +1,11 @@
 """Writes a policy as a folder of its own: in our layout, or in one that another project's loader takes."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import logging
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +20,7 @@ from paddle_embodied.checkpoint.reading import MANIFEST
 from paddle_embodied.core import advantage
 from paddle_embodied.core.config import RunConfig
 from paddle_embodied.core.errors import UserError, brief, require, unknown
-from paddle_embodied.core.files import is_free
+from paddle_embodied.core.files import is_free, new_folder
 from paddle_embodied.core.layouts import Export, Origin, WritableLayout
 from paddle_embodied.core.model import Model
 
@@ -84,7 +81,7 @@ def export(
     own = own_tensors(matched.shapes, matched.read)
     tensors = own if layout in ("native", ONNX) else upstream_tensors(own, model.weight_map(policy))
     encoders = Encoders(model, origin.folder)
-    with _new_folder(out) as folder:
+    with new_folder(out) as folder:
         if writer is None:
             public_config, public_history = _without_paths(config, origin)
             write_description(folder, public_config, model, public_history, layout)
@@ -151,16 +148,3 @@ def _foreign_layout(name: str, model: Model) -> WritableLayout:
         choices = brief([*OUR_LAYOUTS, *writable])
         raise UserError(f"Unknown layout '{name}' for {model.config.model_type}. Choose from: {choices}.")
     return writable[name]
-
-
-@contextlib.contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
-    """Yields an empty folder that becomes `out` only if the block finishes."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=f".{out.name}.", dir=out.parent)) / "export"
-    try:
-        folder.mkdir()
-        yield folder
-        folder.replace(out)
-    finally:
-        shutil.rmtree(folder.parent)

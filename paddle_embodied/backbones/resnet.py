@@ -55,8 +55,7 @@ class NormedConvolution(nn.Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(self.norm, FrozenBatchNorm):
-            scale, shift = self.norm()
-            return convolve(x, self.conv.weight.astype("float32") * scale, shift, self.conv.stride, residual)
+            return convolve(x, *self.norm.folded_into(self.conv.weight), self.conv.stride, residual)
         y = self.norm(self.conv(x))
         return y if residual is None else y + residual
 
@@ -75,6 +74,7 @@ class Block(nn.Layer):
         changes_shape = stride > 1 or inputs != self.outputs
         self.shortcut = NormedConvolution(inputs, self.outputs, 1, stride, norm) if changes_shape else None
 
+    @ops.whole_block(unless=lambda block: isinstance(block.unit1.norm, nn.BatchNorm2D))
     def forward(self, x: Tensor) -> Tensor:
         *first, last = filter(None, (self.unit1, self.unit2, self.unit3))
         residual = self.shortcut(x) if self.shortcut else x

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -90,6 +91,16 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """The same for an empty folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        (folder := Path(scratch) / "new").mkdir()  # with the usual permissions, which a temporary folder lacks
+        yield folder
+        folder.replace(path)
 
 
 def write_json(path: Path, value: Any) -> None:

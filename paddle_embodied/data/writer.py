@@ -1,8 +1,7 @@
 """Writes a LeRobot v3.0 dataset."""
 
+import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from typing_extensions import Self
 
 from paddle_embodied.core.errors import require
-from paddle_embodied.core.files import is_free, write_json
+from paddle_embodied.core.files import is_free, new_folder, write_json
 from paddle_embodied.data.lerobot.output import Output
 
 
@@ -33,23 +32,21 @@ class DatasetWriter:
         require(is_free(path), f"{path} already exists. Choose another folder.")
         self.frames_per_file, self._held_out = frames_per_file, 0
         self._output = Output(path, fps, robot_type, names or {}, {"quality": quality, "keyframes": keyframes})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._output.folder = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent)) / "dataset"
+        self._closing = contextlib.ExitStack()
+        self._output.folder = self._closing.enter_context(new_folder(path))
+        self._closing.push(self._finish)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        try:
-            self._output.close_files()
-            if kind is None:
-                require(
-                    len(self._output.episodes) > self._held_out, "A dataset needs at least one episode to train on."
-                )
-                self._output.commit(self._held_out)
-                self._output.folder.replace(self.path)
-        finally:
-            shutil.rmtree(self._output.folder.parent)
+    def __exit__(self, *failure: Any) -> None:
+        self._closing.__exit__(*failure)
+
+    def _finish(self, kind: type | None, *_: object) -> None:
+        self._output.close_files()
+        if kind is None:
+            require(len(self._output.episodes) > self._held_out, "A dataset needs at least one episode to train on.")
+            self._output.commit(self._held_out)
 
     def add_episode(
         self,

@@ -112,7 +112,7 @@ def _late(replays: Sequence[Replay], scale: np.ndarray) -> list[str]:
     if not motion or abs(lag := along / motion) < _LATE_FROM:
         return []
 
-    def squared_error(shift: int) -> np.ndarray:
+    def squared_error(shift: int) -> Any:
         return sum(
             np.square(ours - real[np.clip(np.arange(len(real)) - shift, 0, len(real) - 1)]).sum(0)
             for ours, real in pairs

@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 
 from paddle_embodied.nn.layers import constant_parameter, freeze, normal_parameter
 from paddle_embodied.ops import internals
-from paddle_embodied.ops.channel_norms import batch_norm, group_norm
+from paddle_embodied.ops.channel_norms import batch_norm, folded, group_norm
 from paddle_embodied.ops.grid_convolution import convolve, convolve_transposed
 
 EPSILON = 1e-5
@@ -71,10 +71,9 @@ class FrozenBatchNorm(nn.Layer):
         self.bias, self.running_mean = (constant_parameter(self, [width], 0.0) for _ in range(2))
         freeze(self)
 
-    def forward(self) -> tuple[Tensor, Tensor]:
-        """What it multiplies each channel by, and what it then adds."""
-        scale = self.weight * (self.running_var + EPSILON).rsqrt()
-        return scale, self.bias - self.running_mean * scale
+    def folded_into(self, kernel: Tensor) -> tuple[Tensor, Tensor]:
+        """That convolution's new kernel, and its bias."""
+        return folded(kernel, (self.weight, self.bias, self.running_mean, self.running_var), EPSILON)
 
 
 class BatchNorm(nn.BatchNorm2D):

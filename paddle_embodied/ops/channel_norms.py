@@ -1,6 +1,7 @@
 """Group norm, batch norm and FiLM, of channels-last tensors [samples, ..., width]."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -40,6 +41,22 @@ def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> tuple
     return y.reshape(x.shape), mean, variance
 
 
+def folded(kernel: Tensor, norm: Sequence[Tensor], epsilon: float) -> tuple[Tensor, Tensor]:
+    """The kernel and the bias of a convolution that a frozen batch norm follows.
+
+    `norm` is that one's weight, bias, mean and variance.
+    """
+    weight, bias, mean, variance = norm
+    if any(item.shape != kernel.shape[-1:] for item in norm):
+        raise ValueError(f"A kernel of shape {kernel.shape} does not fit a norm of shape {weight.shape}.")
+    if native.handles(kernel, *norm) and not native.needs_gradient(*norm):
+        scale, shift = native.new_buffer(weight.shape), native.new_buffer(weight.shape)
+        native.call("frozen_norm", *norm, scale, shift, weight.shape[0], epsilon)
+        return native.apply(_ScaledChannels, kernel, scale), shift
+    scale = weight * (variance + epsilon).rsqrt()
+    return kernel.astype("float32") * scale, bias - mean * scale
+
+
 def film(x: Tensor, table: Tensor) -> Tensor:
     """x [samples, steps, width] times a scale plus a shift. `table` has each sample's two, or its shift alone."""
     samples, steps, width = x.shape
@@ -69,6 +86,23 @@ class _GroupNorm(paddle.autograd.PyLayer):
         buffers = native.gradient_buffers(ctx)
         native.call("group_norm_backward", *ctx.saved_tensor(), d_y, *buffers, *ctx.sizes)
         return native.gradients(ctx, *buffers)
+
+
+def _scaled_channels(x: Tensor, scale: Tensor) -> Tensor:
+    y = native.new_buffer(x.shape)
+    native.call("residual_forward", None, x, scale, None, y, math.prod(x.shape[:-1]), x.shape[-1], 1)
+    return y
+
+
+class _ScaledChannels(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(scale)
+        return _scaled_channels(x, scale)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        return _scaled_channels(d_y, *ctx.saved_tensor()), None
 
 
 class _Film(paddle.autograd.PyLayer):

@@ -474,12 +474,16 @@ def sharding_of(stage: Any) -> tuple[Any, Any]:
 
 
 def runs_as_written(layer: Any) -> bool:
-    """Whether calling the layer would run its class's `forward` alone, apart from hooks that gather its weights."""
-    own = vars(layer)
-    before, after = own["_forward_pre_hooks"], own["_forward_post_hooks"]
-    if (before or after) and not all(hasattr(hook, "only_gathers") for hook in (*before.values(), *after.values())):
-        return False
-    return "forward" not in own
+    """Whether calling the layer would run its class's `forward` alone."""
+    return "forward" not in vars(layer) and not has_hooks(layer)
+
+
+def has_hooks(layer: Any) -> bool:
+    """Apart from those that gather its weights."""
+    before, after = layer._forward_pre_hooks, layer._forward_post_hooks
+    return bool(before or after) and not all(
+        hasattr(hook, "only_gathers") for hook in (*before.values(), *after.values())
+    )
 
 
 def contents(layer: Any) -> tuple[list[tuple[str, Any]], dict[str, Tensor], dict[str, Any]]:

@@ -99,7 +99,18 @@ def float32_layers(model: nn.Layer, patterns: Iterable[str]) -> list[nn.Layer]:
 def keep_in_float32(model: nn.Layer, patterns: Iterable[str]) -> None:
     """Makes these layers compute in float32 under autocast too."""
     for layer in float32_layers(model, patterns):
-        layer.forward = functools.partial(_float32_forward, layer.forward)
+        shield(layer)
+
+
+def shield(layer: nn.Layer) -> None:
+    vars(layer)["forward"] = functools.partial(_float32_forward, layer.forward)
+
+
+def is_shielded(layer: nn.Layer) -> bool:
+    """Whether `shield` is all that has changed its `forward`."""
+    forward = vars(layer).get("forward")
+    is_ours = isinstance(forward, functools.partial) and forward.func is _float32_forward
+    return is_ours and getattr(forward.args[0], "__func__", None) is type(layer).forward  # type: ignore[union-attr]
 
 
 def _float32_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

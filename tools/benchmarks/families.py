@@ -44,7 +44,7 @@ class Side(contextlib.AbstractContextManager):
         self.process = subprocess.Popen(command, env=environment, **pipes)
 
     def ask(self, request: str) -> dict:
-        time.sleep(0.25)  # until the threads of the side before have stopped spinning
+        time.sleep(0.1)  # until the threads of the side before have stopped spinning
         print(request, file=self.process.stdin)
         answer = self.process.stdout.readline()
         if not answer:
@@ -57,9 +57,9 @@ class Side(contextlib.AbstractContextManager):
 
 
 def in_turns(requests: dict[str, tuple[Side, str]], rounds: int) -> dict[str, float]:
-    """The median seconds of each, after one round to warm up."""
-    seconds = [{name: side.ask(what)["seconds"] for name, (side, what) in requests.items()} for _ in range(rounds + 1)]
-    return {name: statistics.median(row[name] for row in seconds[1:]) for name in requests}
+    """The median seconds of each, after two rounds in which the heaps still grow."""
+    seconds = [{name: side.ask(what)["seconds"] for name, (side, what) in requests.items()} for _ in range(rounds + 2)]
+    return {name: statistics.median(row[name] for row in seconds[2:]) for name in requests}
 
 
 def baselines(job: dict, threads: int, types: Sequence[str], compiled: bool) -> dict[str, Side]:
@@ -158,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"Of {', '.join(FAMILIES)}. Unset: all.")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7, help="Timed steps, after one to warm up.")
+    parser.add_argument("--rounds", type=int, default=7, help="Timed steps, after two to warm up.")
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--dtype", choices=TYPES, help="Unset: each side's fastest.")
     parser.add_argument("--onnx", action="store_true", help="Also time a chunk of an ONNX export.")

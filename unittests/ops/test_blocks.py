@@ -1,6 +1,7 @@
 """Whole blocks against the same layers on plain Paddle, and the cases in which a block must not be joined."""
 
 import contextlib
+import gc
 import itertools
 import weakref
 from unittest.mock import patch
@@ -21,6 +22,7 @@ from paddle_embodied.models._groot import head
 from paddle_embodied.nn.layers import Linear, freeze, through
 from paddle_embodied.nn.lora import Adapter
 from paddle_embodied.nn.positions import Angles
+from paddle_embodied.ops import internals
 from paddle_embodied.ops.arrays import to_tensors
 from paddle_embodied.ops.cpu import native
 from paddle_embodied.ops.cpu.blocks import kernel_list, plan, running, separate_operations
@@ -31,6 +33,7 @@ from unittests.models.test_every_family import NAMES, chunks_of
 from unittests.named_values import normal, random_weight
 from unittests.ops.kernels import both_forms_agree, require_kernels
 from unittests.parity import assert_close
+from unittests.training.runs import metrics
 
 RANGES = Ranges.blocks([4, 5])
 
@@ -167,6 +170,10 @@ class Halved(Linear):
         return super().forward(x) / 2
 
 
+def halved(layer):
+    internals.become(layer.mlp.fc2.weight, layer.mlp.fc2.weight.astype("bfloat16"))
+
+
 CHANGES = {
     "a hook": lambda layer: layer.mlp.fc2.register_forward_post_hook(lambda _, inputs, output: paddle.tanh(output)),
     "a subclass": lambda layer: setattr(layer.mlp, "fc2", randomised(Halved(20, 12))),
@@ -174,6 +181,7 @@ CHANGES = {
     "a replaced method": lambda layer: setattr(layer.layer_norm1, "forward", paddle.sin),
     "a setting": lambda layer: setattr(layer.mlp, "activation", "silu"),
     "a weight": lambda layer: layer.mlp.fc1.weight.set_value(normal("other", 12, 20)),
+    "weights in another type": lambda layer: layer.mlp.fc2.weight.set_value(normal("other", 20, 12)) or halved(layer),
     "a weight of another size": lambda layer: setattr(layer, "mlp", randomised(EncoderLayer(12, 2, 7)).mlp),
 }
 
@@ -188,6 +196,14 @@ def test_a_change_after_the_first_call_takes_effect(change):
     with ops.plain_forms():
         assert_close(found, through(layers, x, RANGES), 2e-5)
     assert float((found - before).abs().max()) > 0.01
+
+
+def test_a_described_layer_is_freed_with_its_last_name():
+    (layer,) = stack(1)
+    layer(paddle.to_tensor(normal("x", 9, 12)), RANGES)
+    weight, layer = weakref.ref(layer.mlp.fc1.weight), None
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_view_that_is_not_dense_is_read_in_its_order():
@@ -258,3 +274,17 @@ def test_every_familys_blocks_are_joined(name, tmp_path):
     with separate_operations(), patch.object(native, "call", wraps=native.call) as call:
         np.testing.assert_array_equal(found, [chunks_of(policy)] * 2)
     assert call.called
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_family_runs_as_many_whole_blocks_in_bfloat16(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_EMBODIED_CPU_BFLOAT16", "1")
+    flags = {"dataset_format": "dummy", "train_iters": 2, "global_batch_size": 2, "visualdl": False, "num_workers": 0}
+    passes, losses = {}, {}
+    for dtype in ("float32", "bfloat16"):
+        with counting_passes() as run:
+            folder = train(load_config(name, output_dir=tmp_path / dtype, dtype=dtype, save_interval=0, **flags)).folder
+        passes[dtype], losses[dtype] = run.call_count, [row["loss"] for row in metrics(folder)]
+    assert passes["bfloat16"] == passes["float32"] > 0
+    assert losses["bfloat16"] != losses["float32"]
+    np.testing.assert_allclose(losses["bfloat16"], losses["float32"], rtol=2e-2)

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 from paddle_embodied import ops
-from paddle_embodied.ops.channel_norms import batch_norm, film, group_norm
+from paddle_embodied.ops.channel_norms import batch_norm, film, folded, group_norm
 from paddle_embodied.ops.grid_convolution import convolve, convolve_transposed, max_pool
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree
@@ -63,7 +63,12 @@ def test_batch_norm_gives_the_moments(is_plain):
 
 
 def test_batch_norm_matches_plain_paddle():
-    check(lambda *inputs: batch_norm(*inputs, 1e-5)[0], (4, 9, 5, 20), (20,), (20,))
+    check(lambda *inputs: batch_norm(*inputs, 1e-5)[0], (5, 19, 19, 20), (20,), (20,))  # enough for two threads
+
+
+def test_a_frozen_norm_is_folded_as_in_plain_paddle():
+    x, norm = paddle.to_tensor(normal("x", 2, 4, 4, 3)), list(map(paddle.to_tensor, normal("norm", 4, 19) ** 2))
+    check(lambda kernel: convolve(x, *folded(kernel, norm, 1e-5)), (3, 3, 3, 19))
 
 
 @pytest.mark.parametrize("columns", [19, 38])

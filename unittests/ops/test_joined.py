@@ -13,11 +13,18 @@ from paddle_embodied.ops import devices, precision
 from paddle_embodied.ops.channel_attention import channel_attention
 from paddle_embodied.ops.cpu import products
 from paddle_embodied.ops.flat import Part, write_parts
+from paddle_embodied.ops.grid_convolution import convolve, convolve_transposed
+from paddle_embodied.ops.keyed_dropout import dropped_attention
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree, require_kernels
 from unittests.parity import assert_close
 
-EDGES = [(1, 1, 1), (5, 401, 17), (43, 1100, 290)]  # rows, inputs and outputs, around the kernels' blocks
+EDGES = [
+    (1, 1, 1),
+    (5, 401, 17),
+    (43, 1100, 290),
+    (391, 35, 111),
+]  # rows, inputs and outputs, around the kernels' blocks
 
 
 @pytest.fixture(autouse=True)
@@ -149,11 +156,9 @@ def in_bfloat16(array):
 @pytest.fixture
 def bfloat16_products(monkeypatch):
     monkeypatch.setenv("PADDLE_EMBODIED_CPU_BFLOAT16", "1")
-    if not products.has_bfloat16():
-        pytest.skip("it needs our kernels")
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 70, 18)])
+@pytest.mark.parametrize("sizes", EDGES)
 def test_bfloat16_products_round_their_factors_and_nothing_else(sizes, bfloat16_products):
     x, weight, bias, residual = arrays = layer_inputs(*sizes)
     tensors, upstream = [paddle.to_tensor(item, stop_gradient=False) for item in arrays], normal("up", *residual.shape)
@@ -166,14 +171,59 @@ def test_bfloat16_products_round_their_factors_and_nothing_else(sizes, bfloat16_
     assert_close(tensors[2].grad, upstream.sum(0), 1e-5)
 
 
+@pytest.mark.parametrize("sizes", [(7, 35, 18), (43, 601, 1102)])
 @pytest.mark.parametrize("multiplies", [False, True])
-@paddle.no_grad()
-def test_weights_that_are_stored_in_bfloat16(multiplies, bfloat16_products):
-    x, weight, bias, _ = layer_inputs(5, 70, 18)
+def test_frozen_weights_that_are_stored_in_bfloat16(multiplies, sizes):
+    x, weight, bias, upstream = layer_inputs(*sizes)
     layer = ops.Affine(paddle.to_tensor(in_bfloat16(weight)).astype("bfloat16"), paddle.to_tensor(bias))
+    tensor, rounded = paddle.to_tensor(x, stop_gradient=False), in_bfloat16 if multiplies else np.asarray
     with precision.cpu_bfloat16(multiplies):
-        found = paddle.concat(ops.projections(paddle.to_tensor(x), [layer], parts=2), axis=1)
-    assert_close(found, (in_bfloat16(x) if multiplies else x) @ in_bfloat16(weight) + bias, 1e-5)
+        found = paddle.concat(ops.projections(tensor, [layer], parts=2), axis=1)
+    found.backward(paddle.to_tensor(upstream))
+    assert_close(found, rounded(x) @ in_bfloat16(weight) + bias, 1e-5)
+    assert_close(tensor.grad, rounded(upstream) @ in_bfloat16(weight).T, 1e-5)
+
+
+@pytest.mark.parametrize("multiplies", [False, True])
+def test_a_rows_result_does_not_depend_on_the_other_rows(multiplies):
+    x, weight, _, _ = map(paddle.to_tensor, layer_inputs(401, 700, 100))
+    with precision.cpu_bfloat16(multiplies):
+        whole = ops.linear(x, weight)
+        for rows in (1, 3, 7, 50):
+            assert_close(ops.linear(x[-rows:], weight), whole[-rows:], 0)
+
+
+_RANGES, _CODES = Ranges([(0, 70, 0, 131, True), (70, 75, 131, 230)]), np.arange(1, 150, 2, np.int32) * 7919
+_HEADS = (75, 2, 37), (230, 2, 37), (230, 2, 37)
+ROUNDED = {
+    "attention": (lambda *qkv: ops.attention(*qkv, _RANGES), _HEADS),
+    "dropped attention": (lambda *qkv: dropped_attention(*qkv, 5, None, paddle.to_tensor(_CODES), "", 0.1), _HEADS),
+    "convolution": (lambda x, weight: convolve(x, weight, stride=2), [(4, 17, 15, 3), (3, 3, 3, 20)]),
+    "convolution along one axis": (convolve, [(23, 6, 32), (5, 32, 16)]),
+    "transposed convolution": (convolve_transposed, [(3, 5, 7), (4, 9, 7), (9,)]),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_other_products_are_rounded_too_in_both_passes(name):
+    (function, shapes), results = ROUNDED[name], []
+    for multiplies in (True, False):
+        inputs = [paddle.to_tensor(normal(str(i), *shape), stop_gradient=False) for i, shape in enumerate(shapes)]
+        with precision.cpu_bfloat16(multiplies):
+            output = function(*inputs)
+        output.backward(paddle.to_tensor(normal("upstream", *output.shape)))
+        results.append([item.numpy() for item in (output, inputs[0].grad, inputs[1].grad)])
+    for narrow, wide in zip(*results, strict=True):
+        assert 1e-4 < np.linalg.norm(narrow - wide) / np.linalg.norm(wide) < 1e-2
+
+
+@pytest.mark.parametrize(("vendor", "is_offered"), [("AuthenticAMD", True), ("GenuineIntel", False)])
+def test_bfloat16_products_are_offered_only_where_they_are_faster(vendor, is_offered, monkeypatch):
+    monkeypatch.delenv("PADDLE_EMBODIED_CPU_BFLOAT16")
+    monkeypatch.setattr(products, "cpu_features", lambda: {vendor})
+    for instruction_set in ("avx512_bf16", "avx512"):
+        monkeypatch.setattr(products.native, "instruction_set", lambda name=instruction_set: name)
+        assert products.has_bfloat16() == (is_offered and instruction_set == "avx512_bf16")
 
 
 def test_a_wrong_choice_of_products_is_named(monkeypatch):

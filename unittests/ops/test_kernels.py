@@ -14,7 +14,7 @@ from paddle_embodied.core.ranges import Ranges
 from paddle_embodied.ops import optimizer
 from paddle_embodied.ops.activation import ACTIVATIONS
 from paddle_embodied.ops.convolution import convolution
-from paddle_embodied.ops.cpu.build import supported_instruction_sets
+from paddle_embodied.ops.cpu.build import build_kernels, supported_instruction_sets
 from unittests.named_values import normal
 from unittests.ops.kernels import both_forms_agree, require_kernels
 from unittests.parity import assert_close
@@ -185,23 +185,25 @@ def test_shapes_that_would_overrun_memory_are_refused():
         ops.attention(x, x, x, Ranges([(0, 4, 0, 3), (1, 2, 2, 4)]))
 
 
-OTHER_BUILDS = {
-    **{name: (name, "c++") for name in supported_instruction_sets()[1:]},
+BUILDS = {
+    **{name: (name, "c++") for name in supported_instruction_sets()},
     "clang": (supported_instruction_sets()[0], "clang++"),
 }
 if "avx512" not in supported_instruction_sets():
-    OTHER_BUILDS["as wide as avx512"] = ("baseline", "c++ -DWIDEST_LANES")
+    BUILDS["as wide as avx512"] = ("baseline", "c++ -DWIDEST_LANES")
 
 
-@pytest.mark.parametrize("name", OTHER_BUILDS)
-def test_other_builds_on_two_threads(name, monkeypatch):
-    instruction_set, compiler = OTHER_BUILDS[name]
+@pytest.mark.parametrize("name", BUILDS)
+def test_each_build_on_two_threads(name, monkeypatch):
+    instruction_set, compiler = BUILDS[name]
     probe = f"{compiler} -fopenmp -fsyntax-only -include omp.h -x c++ /dev/null"
     if subprocess.run(probe, shell=True, capture_output=True, timeout=60).returncode:
         pytest.skip(f"no {compiler} with OpenMP")
     monkeypatch.setenv("CXX", compiler)
+    build_kernels(instruction_set)  # or each test would try a compile that fails
     environment = {**os.environ, "PADDLE_EMBODIED_KERNELS": instruction_set, "OMP_NUM_THREADS": "2"}
-    files = [__file__, *map(Path(__file__).with_name, ("test_grids.py", "test_joined.py", "test_blocks.py"))]
-    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not other_builds and not every_family"]
+    others = ("test_convolutions.py", "test_grids.py", "test_joined.py", "test_blocks.py")
+    files = [__file__, *map(Path(__file__).with_name, others)]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not each_build and not every_famil"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout

@@ -1,4 +1,4 @@
-"""The client's install and the ONNX one have no Paddle, and may be on Python 3.10. ruff checks the syntax for that version."""
+"""The client's install and the ONNX one have no Paddle, and may be on Python 3.10. ruff checks that syntax."""
 
 import ast
 import subprocess

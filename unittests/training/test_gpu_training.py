@@ -15,7 +15,7 @@ from paddle_embodied.ops.arrays import keeping_constants, to_tensor
 from paddle_embodied.training.trainer import Trainer
 from unittests.named_values import normal
 from unittests.ops.gpu_stand_ins import no_host_copies, pretend_gpu, pretend_graphs
-from unittests.training.runs import curves, run
+from unittests.training.runs import curves, launch_runs, run
 
 FLAGS = {"dataset_format": "dummy", "train_iters": 3, "global_batch_size": 2, "save_interval": 0, "visualdl": False}
 FLAGS |= {"lr_warmup_iters": 0, "num_workers": 0}
@@ -127,3 +127,20 @@ def test_a_cpu_trains_with_bfloat16_products_and_recomputes_them_alike(tmp_path,
     np.testing.assert_allclose(
         trained(tmp_path / "again", dtype="bfloat16", train_iters=2, recompute=True), multiplied, rtol=1e-5
     )
+
+
+def test_bfloat16_products_give_one_run_at_every_stage_with_frozen_weights_and_adapters(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_EMBODIED_CPU_BFLOAT16", "1")
+    flags = FLAGS | {"dtype": "bfloat16", "use_lora": True, "global_batch_size": 3, "save_interval": 3}
+    layouts = {"1": {"sharding_stage": 1}, "3": {"sharding_stage": 3, "recompute": True}}
+    names = ("smolvla_tiny", "act_tiny")
+    cases = [
+        (name, [], flags | own | {"output_dir": tmp_path / name / label})
+        for name in names
+        for label, own in layouts.items()
+    ]
+    launch_runs(2, tmp_path, cases)
+    for name in names:
+        alone = trained(tmp_path / name / "alone", name, **flags)
+        for label in layouts:
+            np.testing.assert_allclose(curves(tmp_path / name / label), alone, rtol=2e-3)

@@ -1,7 +1,9 @@
 """The network of Diffusion Policy. `observe` runs once for a chunk, and `denoise` once for each step."""
 
+import functools
 import re
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -49,6 +51,11 @@ _ROBOTS_OWN = (
     r"(unet|mlp)\.head\..*",
     rf"cameras\.{_LATER_CAMERAS}.*",
 )
+
+
+@functools.lru_cache(1024)
+def _features_at(level: int, width: int) -> np.ndarray:
+    return level_features([level], width)
 
 
 class KeypointEncoder(nn.Layer):
@@ -123,7 +130,7 @@ class DiffusionPolicy(nn.Layer):
         return {"action": squared_error(output, targets.wanted, targets.weights)}
 
     def denoise(self, x: Tensor, level: int, context: Tensor) -> Tensor:
-        features = constant(level_features([level], self.config.time_width))
+        features = constant(_features_at(level, self.config.time_width))
         return self._output(x, features.expand([x.shape[0], -1]), context)
 
     def predict(self, batch: Observations, memory: None = None) -> tuple[Tensor, None]:

@@ -128,8 +128,8 @@ def kernel(name: str, count: int, floats: tuple[int, ...]) -> Callable[..., int]
     return ctypes.cast(getattr(library(), name), ctypes.CFUNCTYPE(ctypes.c_int, *kinds))
 
 
-def address_of_kernel(name: str) -> int | None:
-    return ctypes.cast(getattr(library(), name), ctypes.c_void_p).value
+def address_of_kernel(name: str) -> int:
+    return ctypes.cast(getattr(library(), name), ctypes.c_void_p).value or 0
 
 
 def call(name: str, *arguments: Any, refusal: str | None = None) -> None:

@@ -365,12 +365,23 @@ class Theirs:
         """No step may follow. In bfloat16 the weights are stored so, or autocast would round them for each chunk."""
         if self.in_bfloat16 and self.optimizer:
             self.optimizer = None
-            for layer in self.case.policy.modules():
-                if isinstance(layer, torch.nn.Linear | torch.nn.modules.conv._ConvNd):
-                    layer.bfloat16()
+            for layer in self._run_under_autocast():
+                layer.bfloat16()
         self.case.policy.eval()
         with torch.autocast("cpu", torch.bfloat16, enabled=self.in_bfloat16):
             self.case.predict()
+
+    def _run_under_autocast(self) -> set[torch.nn.Module]:
+        """The layers with products. Some policies turn autocast off for a few."""
+        inside, outside = set(), set()
+
+        def note(layer: torch.nn.Module, _: Any) -> None:
+            if isinstance(layer, torch.nn.Linear | torch.nn.modules.conv._ConvNd):
+                (inside if torch.is_autocast_enabled("cpu") else outside).add(layer)
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            self.inference()
+        return inside - outside
 
     def describe(self) -> dict[str, int]:
         self.step()

@@ -1,4 +1,4 @@
-"""A layer's signature is kept for as long as nothing that it was made from changes. Looking is quicker than describing."""
+"""A layer's signature is kept until something that it was made from changes. Looking is quicker than describing."""
 
 import contextlib
 import contextvars
@@ -35,8 +35,8 @@ class Description:
         self.describer = Describer()
         self.kind = _shared_kind(self.describer.layer(layer))
         parts = layer.sublayers()
-        self._classes = {type(layer), *map(type, parts)}
-        self._tables = [*map(vars, parts), *itertools.chain(*map(internals.tables_of, (layer, *parts)))]
+        self._classes: set[Any] = {type(layer), *map(type, parts)}
+        self._tables: list[Any] = [*map(vars, parts), *itertools.chain(*map(internals.tables_of, (layer, *parts)))]
         self._entries, self._state = list(self._present_entries()), self._present_state(layer)
 
     def _present_entries(self) -> Iterator[Any]:

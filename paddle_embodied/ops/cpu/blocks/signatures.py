@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_embodied.core.ranges import Ranges
-from paddle_embodied.ops import internals
+from paddle_embodied.ops import internals, precision
 from paddle_embodied.ops.cpu import products
 from paddle_embodied.ops.cpu.blocks.placeholders import Placeholder
 
@@ -46,12 +46,13 @@ class Describer:
         """Its class, settings, parameters and sublayers. A user's own layer or hook may do anything, so it has none."""
         kind: Any = type(layer)
         _, parameters, sublayers = internals.contents(layer)
-        if not _is_ours(kind, kind.forward) or not all(map(internals.runs_as_written, sublayers.values())):
+        if not _is_ours(kind, kind.forward) or not all(map(_is_untouched, sublayers.values())):
             raise Untraceable
         self._layer_numbers[id(layer)] = len(self._layer_numbers)
         return (
             kind,
             settings_of(layer),
+            precision.is_shielded(layer),
             tuple(map(self._parameter, parameters.items())),
             tuple(zip(sublayers, map(self.layer, sublayers.values()), strict=True)),
         )
@@ -107,13 +108,15 @@ class Rebuilder:
         self._layers: list[nn.Layer] = []
 
     def layer(self, signature: tuple) -> nn.Layer:
-        kind, settings, parameters, sublayers = signature
+        kind, settings, is_shielded, parameters, sublayers = signature
         attributes, children = dict(settings), dict[str, nn.Layer]()
         for name, shape, dtype, stop_gradient in parameters:
             attributes[name] = self._make_tensor(shape, _TYPES[dtype], stop_gradient)
             if dtype == _INT8:
                 setattr(attributes[name], products.SCALES, self._make_tensor(shape[1:], paddle.float32, True))
         layer = internals.bare_layer(kind, attributes, children)
+        if is_shielded:
+            precision.shield(layer)
         self._layers.append(layer)
         children |= {name: self.layer(sublayer) for name, sublayer in sublayers}
         return layer
@@ -131,6 +134,10 @@ class Rebuilder:
             method = types.MethodType(function, self._layers[number])
             vars(tensor).setdefault(KEPT_RESULTS, {})[method] = self.value(result)
         return tensor
+
+
+def _is_untouched(layer: nn.Layer) -> bool:
+    return internals.runs_as_written(layer) or (precision.is_shielded(layer) and not internals.has_hooks(layer))
 
 
 def settings_of(layer: nn.Layer) -> tuple:

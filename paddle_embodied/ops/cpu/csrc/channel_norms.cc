@@ -1,5 +1,5 @@
 // Norms and modulation of [samples, cells, width]. A batch norm is a group norm of one sample, a group to a channel.
-#include "windows.h"
+#include "tables.h"
 
 namespace {
 
@@ -8,14 +8,14 @@ template <class Term>
 std::vector<double> sums_by_channel(Size cells, Size width, Term term) {
   constexpr Size kRun = 64;
   std::vector<double> totals(width);
-  by_channel_shares(width, cells * width, [&](Size first, Size last) {
+  sum_over_shares(totals.data(), width, cells, cells * width > kWorthThreads, [&](Size first, Size last, double* own) {
     std::vector<float> room(width);
     float* const sums = room.data();
-    for (Size start = 0; start < cells; start += kRun) {
-      for (Size cell = start; cell < std::min(cells, start + kRun); ++cell)
+    for (Size start = first; start < last; start += kRun) {
+      for (Size cell = start; cell < std::min(last, start + kRun); ++cell)
 #pragma omp simd
-        for (Size c = first; c < last; ++c) sums[c] += term(cell * width + c, c);
-      for (Size c = first; c < last; ++c) totals[c] += sums[c], sums[c] = 0;
+        for (Size c = 0; c < width; ++c) sums[c] += term(cell * width + c, c);
+      for (Size c = 0; c < width; ++c) own[c] += sums[c], sums[c] = 0;
     }
   });
   return totals;
@@ -39,6 +39,14 @@ void fill_cells(float* y, Size cells, Size width, Value value) {
     for (Size c = 0; c < width; ++c) y[cell * width + c] = value(cell * width + c, c);
 }
 
+// The threads share a lone sample. No region may lie around that one, even of one thread: OpenMP would start new threads.
+template <class Work>
+void each_sample(Size samples, Size elements, Work work) {
+  if (samples == 1) return work(0);
+#pragma omp parallel for if (samples * elements > kWorthThreads)
+  for (Size sample = 0; sample < samples; ++sample) work(sample);
+}
+
 std::vector<float> inverse_deviations(const float* variance, Size width, float epsilon) {
   std::vector<float> inverses(width);
   for (Size c = 0; c < width; ++c) inverses[c] = 1 / std::sqrt(variance[c] + epsilon);
@@ -52,8 +60,7 @@ extern "C" {
 // `moments` is [samples, 2, width]: for each channel, the mean and the variance of its group.
 void group_norm_forward(const float* x, const float* weight, const float* bias, float* y, float* moments, Size samples,
                         Size cells, Size width, Size groups, double epsilon) {
-#pragma omp parallel for if (samples > 1 && samples * cells * width > kWorthThreads)
-  for (Size sample = 0; sample < samples; ++sample) {
+  each_sample(samples, cells * width, [&](Size sample) {
     const float* in = x + sample * cells * width;
     float *mean = moments + sample * 2 * width, *variance = mean + width;
     group_means(sums_by_channel(cells, width, [=](Size i, Size) { return in[i]; }), nullptr, cells, groups, mean);
@@ -63,21 +70,20 @@ void group_norm_forward(const float* x, const float* weight, const float* bias, 
     const float* inverse = inverses.data();
     fill_cells(y + sample * cells * width, cells, width,
                [=](Size i, Size c) { return (in[i] - mean[c]) * inverse[c] * weight[c] + bias[c]; });
-  }
+  });
 }
 
 // Any gradient may be null.
 void group_norm_backward(const float* x, const float* weight, const float* moments, const float* d_y, float* d_x,
                          float* d_weight, float* d_bias, Size samples, Size cells, Size width, Size groups, double epsilon) {
   std::vector<std::vector<double>> d_weights(samples), d_biases(samples);
-#pragma omp parallel for if (samples > 1 && samples * cells * width > kWorthThreads)
-  for (Size sample = 0; sample < samples; ++sample) {
+  each_sample(samples, cells * width, [&](Size sample) {
     const float *in = x + sample * cells * width, *slope = d_y + sample * cells * width, *mean = moments + sample * 2 * width;
     const std::vector<float> inverses = inverse_deviations(mean + width, width, epsilon);
     const auto normalized = [=, inverse = inverses.data()](Size i, Size c) { return (in[i] - mean[c]) * inverse[c]; };
     d_biases[sample] = sums_by_channel(cells, width, [=](Size i, Size) { return slope[i]; });
     d_weights[sample] = sums_by_channel(cells, width, [=](Size i, Size c) { return slope[i] * normalized(i, c); });
-    if (!d_x) continue;
+    if (!d_x) return;
     std::vector<float> room(2 * width);
     float *level = room.data(), *tilt = level + width;
     group_means(d_biases[sample], weight, cells, groups, level);
@@ -85,11 +91,17 @@ void group_norm_backward(const float* x, const float* weight, const float* momen
     fill_cells(d_x + sample * cells * width, cells, width, [=, inverse = inverses.data()](Size i, Size c) {
       return (slope[i] * weight[c] - level[c] - normalized(i, c) * tilt[c]) * inverse[c];
     });
-  }
+  });
   for (Size sample = 1; sample < samples; ++sample)
     for (Size c = 0; c < width; ++c) d_weights[0][c] += d_weights[sample][c], d_biases[0][c] += d_biases[sample][c];
   if (d_weight) std::copy_n(d_weights[0].data(), width, d_weight);
   if (d_bias) std::copy_n(d_biases[0].data(), width, d_bias);
+}
+
+// A batch norm that never changes, as a factor and an addend for each channel.
+void frozen_norm(const float* weight, const float* bias, const float* mean, const float* variance, float* scale, float* shift,
+                 Size width, double epsilon) {
+  for (Size c = 0; c < width; ++c) scale[c] = weight[c] / std::sqrt(variance[c] + float(epsilon)), shift[c] = bias[c] - mean[c] * scale[c];
 }
 
 // `table` is [samples, 2, width]: a scale and a shift. Without `has_scale` it is [samples, width], the shift alone.

@@ -4,11 +4,11 @@
 
 namespace {
 
-// Calls work(tiles) and returns true, if Winograd's method suits this convolution.
-// It computes in float32, since its transforms would magnify the rounding to bfloat16 many times over.
+// Calls work(tiles) and returns true, if Winograd's method suits this convolution. It computes in float32, since its
+// transforms would magnify any rounding. Along one axis it saves too little to beat a product in bfloat16.
 template <class Work>
 bool by_tiles(const Windows& g, Mode mode, Work work) {
-  if (mode.has_narrow_weight() || (mode.in_bfloat16() && (g.kernel[0] == 1 || g.count() < (getenv("LC") ? atoi(getenv("LC")) : 0)))) return false;
+  if (mode.has_narrow_weight() || (mode.in_bfloat16() && g.kernel[0] == 1)) return false;
   const auto attempt = [&](const auto& tiles) { return tiles.suits() && (work(tiles), true); };
   const Tiles<Axis<3, 3>, Axis<3, 3>> small(g);
   const Tiles<Axis<4, 3>, Axis<4, 3>> large(g);
@@ -19,7 +19,7 @@ bool by_tiles(const Windows& g, Mode mode, Work work) {
 struct Patches {
   const Windows& g;
   const Size depth = g.taps() * g.inputs;
-  const Size batch = std::min(g.count(), std::max<Size>(384, g.outputs) * omp_get_max_threads());
+  const Size batch = std::min(g.count(), std::max<Size>(384, g.outputs) * available_threads());
   const Scratch room{batch * depth};
 
   void read(const float* x, Size first, Size count) const {
@@ -47,14 +47,7 @@ struct Patches {
   }
 };
 
-}  // namespace
-
-extern "C" {
-
-// `bias` and `residual` may be null.
-void grid_convolution_forward(Mode mode, const float* x, const float* weight, const float* bias, const float* residual, float* y,
-                              const Windows* windows) {
-  const Windows g = *windows;
+void forward(Mode mode, const float* x, const float* weight, const float* bias, const float* residual, float* y, const Windows& g) {
   if (by_tiles(g, mode, [&](const auto& tiles) { tiles.forward(x, weight, bias, residual, y); })) return;
   const Patches patches{g};
   for (Size first = 0; first < g.count(); first += patches.batch) {
@@ -65,11 +58,7 @@ void grid_convolution_forward(Mode mode, const float* x, const float* weight, co
   }
 }
 
-// Any gradient may be null, and x is read only for that of the weight.
-void grid_convolution_backward(Mode mode, const float* x, const float* weight, const float* d_y, float* d_x, float* d_weight,
-                               float* d_bias, const Windows* windows) {
-  const Windows g = *windows;
-  if (d_bias) sum_by_group(d_bias, 1, nullptr, g.count(), g.outputs, [=](Size r, Size i) { return d_y[r * g.outputs + i]; });
+void backward(Mode mode, const float* x, const float* weight, const float* d_y, float* d_x, float* d_weight, const Windows& g) {
   if (d_x) std::fill_n(d_x, g.cells() * g.inputs, 0.f);
   if (by_tiles(g, mode, [&](const auto& tiles) { tiles.backward(x, weight, d_y, d_x, d_weight); })) return;
   const Patches patches{g};
@@ -87,6 +76,51 @@ void grid_convolution_backward(Mode mode, const float* x, const float* weight, c
       patches.add_to(d_x, first, count);
     }
   }
+}
+
+// A thread's own images, so that all that it makes of them stays in its caches. Else the threads share each step.
+struct Share {
+  Windows g;
+  Size before, results;  // floats of the input and of the result that belong to other threads
+
+  // Each thread then prepares the weight by itself, which must be small beside its images.
+  static bool suits(const Windows& g) {
+    const Size threads = available_threads();
+    return threads > 1 && (g.images % threads == 0 || g.images > 4 * threads) && g.count() >= 4 * g.outputs * threads;
+  }
+
+  Share(const Windows& all, Size first, Size last) : g(all) {
+    g.images = first, before = g.cells() * g.inputs, results = g.count() * g.outputs, g.images = last - first;
+  }
+};
+
+template <class T>
+T* past(T* values, Size count) { return values ? values + count : nullptr; }
+
+}  // namespace
+
+extern "C" {
+
+// `bias` and `residual` may be null.
+void grid_convolution_forward(Mode mode, const float* x, const float* weight, const float* bias, const float* residual, float* y,
+                              const Windows* windows) {
+  if (!Share::suits(*windows)) return forward(mode, x, weight, bias, residual, y, *windows);
+  sum_over_shares<float>(nullptr, 0, windows->images, true, [&](Size first, Size last, float*) {
+    const Share own(*windows, first, last);
+    forward(mode, x + own.before, weight, bias, past(residual, own.results), y + own.results, own.g);
+  });
+}
+
+// Any gradient may be null, and x is read only for that of the weight.
+void grid_convolution_backward(Mode mode, const float* x, const float* weight, const float* d_y, float* d_x, float* d_weight,
+                               float* d_bias, const Windows* windows) {
+  const Windows g = *windows;
+  if (d_bias) sum_by_group(d_bias, 1, nullptr, g.count(), g.outputs, [=](Size r, Size i) { return d_y[r * g.outputs + i]; });
+  if (!Share::suits(g)) return backward(mode, x, weight, d_y, d_x, d_weight, g);
+  sum_over_shares(d_weight, d_weight ? g.taps() * g.inputs * g.outputs : 0, g.images, true, [&](Size first, Size last, float* sums) {
+    const Share own(g, first, last);
+    backward(mode, past(x, own.before), weight, d_y + own.results, past(d_x, own.before), d_weight ? sums : nullptr, own.g);
+  });
 }
 
 // `taps`, if not null, takes the tap that won in each window. Of equal values the first wins, and a NaN always does.

@@ -59,29 +59,18 @@ extern "C" void norm_backward(const float* x, const float* scale, const int32_t*
                               Size table_rows, Size centred, double offset) {
   const std::vector<float> zeros(width);
   const float base = offset;
-  // Each thread sums its own rows while they are in cache. The threads' sums are then added in order.
-  const Size cells = table_rows * width;
-  for (float* table : {d_scale, d_shift})
-    if (table) std::fill_n(table, cells, 0.f);
-#pragma omp parallel if (rows * width > kWorthThreads)
-  {
-    std::vector<float> scales(d_scale ? cells : 0), shifts(d_shift ? cells : 0);
-#pragma omp for schedule(static) nowait
-    for (Size row = 0; row < rows; ++row) {
+  const Size cells = d_scale || d_shift ? table_rows * width : 0;
+  std::vector<float> tables(2 * cells);
+  sum_over_shares(tables.data(), 2 * cells, rows, rows * width > kWorthThreads, [&](Size from, Size to, float* sums) {
+    for (Size row = from; row < to; ++row) {
       const Size first = place(groups, row, width);
       const NormedRow normed{x + row * width, d_y + row * width, moments[2 * row], moments[2 * row + 1], width};
       if (d_x) input_gradient(normed, scale ? scale + first : zeros.data(), base, centred, d_x + row * width);
-      add_table_gradients(normed, d_scale ? &scales[first] : nullptr, d_shift ? &shifts[first] : nullptr);
+      add_table_gradients(normed, d_scale ? sums + first : nullptr, d_shift ? sums + cells + first : nullptr);
     }
-#pragma omp for ordered schedule(static, 1)
-    for (int thread = 0; thread < omp_get_num_threads(); ++thread) {
-#pragma omp ordered
-      {
-        for (size_t i = 0; i < scales.size(); ++i) d_scale[i] += scales[i];
-        for (size_t i = 0; i < shifts.size(); ++i) d_shift[i] += shifts[i];
-      }
-    }
-  }
+  });
+  if (d_scale) std::copy_n(tables.data(), cells, d_scale);
+  if (d_shift) std::copy_n(tables.data() + cells, cells, d_shift);
 }
 
 // y = x + gate * branch; without x, just the product.

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "product.h"
+#include "tables.h"
 #include "windows.h"
 
 template <int Outs, int Ins>
@@ -18,7 +19,7 @@ struct Matrix {
 template <int Span, int Taps>
 struct Axis {
   static constexpr int span = Span, taps = Taps, points = Span + Taps - 1;
-  static constexpr double kPoints[] = {0, 1, -1, 2, -2, 0.5, -0.5};
+  static constexpr double kPoints[7] = {0, 1, -1, 2, -2, 0.5, -0.5};
 
   // Row i has the coefficients of the polynomial that is zero at every finite point but the i-th.
   static constexpr Matrix<points, points> in = [] {
@@ -105,6 +106,7 @@ class Tiles {
     for (Size first = 0; first < count; first += batch) {
       const Size tiles = std::min(batch, count - first);
       spread<Down::in, Across::in>(x, first, tiles, inputs);
+#pragma omp parallel for schedule(dynamic)
       for (int point = 0; point < kCount; ++point)
         product({inputs.of(point), g.inputs, 1}, {kernels.of(point), g.outputs, 1}, {}, sums.of(point), g.outputs, tiles,
                 g.outputs, g.inputs);
@@ -129,6 +131,7 @@ class Tiles {
       const Size tiles = std::min(batch, count - first);
       spread<Down::out, Across::out>(d_y, first, tiles, slopes);
       if (d_weight) spread<Down::in, Across::in>(x, first, tiles, inputs);
+#pragma omp parallel for schedule(dynamic)
       for (int point = 0; point < kCount; ++point) {
         const Strided slope{slopes.of(point), g.outputs, 1};
         if (d_weight)
@@ -151,7 +154,7 @@ class Tiles {
 
   // Narrow layers keep their planes in cache. Wide ones need many tiles for each pass over their weights.
   Size batch_size() const {
-    const Size most = std::max<Size>(96, std::min(g.inputs, g.outputs)) * omp_get_max_threads();
+    const Size most = std::max<Size>(96, std::min(g.inputs, g.outputs)) * available_threads();
     const Size batches = (count + most - 1) / most;
     return (count + batches - 1) / batches;
   }
