@@ -134,16 +134,17 @@ def write_preview(
     """report.html, with contact sheets and action plots. Each dataset comes with its report and its `as_seen`."""
     folder.mkdir(parents=True, exist_ok=True)
     sections = _findings(whole)
+    if len(datasets) > 1:
+        sections += [found for scan, report, _ in datasets for found in _findings(report, f" of {scan.dataset.name}")]
+    sections = sections or [{"lines": ["There are no problems and no warnings."]}]
     for number, (scan, report, as_seen) in enumerate(datasets):
-        if len(datasets) > 1:
-            sections += _findings(report, f" of {scan.dataset.name}")
         sections += _episodes(scan, folder, f"dataset-{number}-" * (len(datasets) > 1), as_seen)
         sections.append({"heading": f"Every episode of {scan.dataset.name}", "table": report["by_episode"]})
     write_page(folder / "report.html", brief((scan.dataset.name for scan, _, _ in datasets), 4), sections)
 
 
 def _findings(report: dict[str, Any], whose: str = "") -> list[dict[str, Any]]:
-    return [{"heading": key.title() + whose, "lines": report[key] or ["None."]} for key in ("problems", "warnings")]
+    return [{"heading": key.title() + whose, "lines": report[key]} for key in ("problems", "warnings") if report[key]]
 
 
 def _episodes(
@@ -171,7 +172,8 @@ def _episodes(
         charts = []
         if actions is not None:
             # A model's transforms may reorder or replace the dimensions, so their names no longer hold.
-            names = range(actions.shape[1]) if as_seen else scan.dataset.dimensions("action").names
+            joints = () if as_seen else scan.dataset.joint_names("action")
+            names = joints or range(actions.shape[1])
             charts = [plot(f"action {name}", curve) for name, curve in zip(names, actions.T, strict=True)]
         sections.append({"heading": f"Episode {id}: {episode.instruction}", "media": media, "plots": charts})
     return sections
