@@ -55,7 +55,7 @@ from paddle_embodied.data.windows import Windows
 from paddle_embodied.distributed.comm.world import World, world
 from paddle_embodied.distributed.sharding.labels import replicate_batch
 from paddle_embodied.distributed.sharding.models import shard
-from paddle_embodied.nn.layers import narrow_parameters
+from paddle_embodied.nn.layers import frozen_matrices, narrow_parameters
 from paddle_embodied.nn.lora import add_adapters
 from paddle_embodied.ops import devices
 from paddle_embodied.ops.arrays import upload_ahead
@@ -216,7 +216,7 @@ def _open_batches(data: RunData, origin: Origin) -> Batches:
 def _shard(policy: Any, matched: Matched | None, training: TrainingConfig, mesh: Any) -> Any:
     """Returns the sharded optimizer. Each rank reads and keeps only the weights that its stage gives it."""
     narrow = narrow_parameters(policy) if devices.current().prefers_bfloat16() else ()
-    stage = preparing.sharding_stage(policy, training, mesh, narrow)
+    stage = preparing.sharding_stage(policy, training, mesh, narrow, frozen_matrices(policy))
     source = policies.first_weights(matched, training.seed)
     return shard([policy], preparing.build_optimizer(policy, training), stage, mesh, source)
 

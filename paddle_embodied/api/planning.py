@@ -27,7 +27,7 @@ from paddle_embodied.core.registry import TRAINERS
 from paddle_embodied.core.sample import Draw, Robot
 from paddle_embodied.data.mixture import readings_of, robots_of, scan_datasets
 from paddle_embodied.distributed.sharding.partition import BucketPlan, find_units, plan_buckets
-from paddle_embodied.nn.layers import narrow_parameters
+from paddle_embodied.nn.layers import frozen_matrices, narrow_parameters
 from paddle_embodied.ops import devices
 from paddle_embodied.training.preparing import recomputed_layers, sharding_stage, state_rules
 
@@ -169,7 +169,8 @@ def _plan(config: RunConfig, ranks: int, kind: str) -> list[str]:
     policy = trainable_policy(family, training)
     start = [_check_pretrained(name, origin, policy, family)] if (name := training.pretrained_checkpoint) else []
     parameters = dict(policy.named_parameters())
-    stage = sharding_stage(policy, training, None, narrow_parameters(policy) if on_accelerator else ())
+    narrow = narrow_parameters(policy) if on_accelerator else ()
+    stage = sharding_stage(policy, training, None, narrow, frozen_matrices(policy))
     units, shards = find_units(policy, stage.units), training.hsdp_shard_size or ranks
     require(ranks % shards == 0, f"--hsdp-shard-size {shards} must divide the {ranks} ranks. Give --nproc.")
     slots = sum(len(rule.slots) for rule in state_rules(training))

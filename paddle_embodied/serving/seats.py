@@ -109,6 +109,8 @@ class Seats:
         self._seated.discard(client)
 
     async def _ping(self, client: Client) -> None:
-        with contextlib.suppress(TimeoutError, ConnectionClosed):
-            async with asyncio.timeout(self.ping_seconds):
-                await (await client.ping())
+        async def answered() -> None:
+            await (await client.ping())
+
+        with contextlib.suppress(asyncio.TimeoutError, ConnectionClosed):  # not the built-in one on Python 3.10
+            await asyncio.wait_for(answered(), self.ping_seconds)

@@ -22,7 +22,6 @@ from paddle_embodied.distributed.sharding.update_rules import (
     make_rule,
     options_of,
 )
-from paddle_embodied.nn.layers import frozen_matrices
 from paddle_embodied.ops import devices, precision
 from paddle_embodied.training.running_statistics import Snapshot, running_statistics
 
@@ -122,13 +121,15 @@ def build_optimizer(policy: nn.Layer, config: TrainingConfig) -> RuleOptimizer:
     )
 
 
-def sharding_stage(policy: nn.Layer, config: TrainingConfig, mesh: Any, narrow: Collection[str]) -> ShardingStage0:
+def sharding_stage(
+    policy: nn.Layer, config: TrainingConfig, mesh: Any, narrow: Collection[str], frozen_matrices: Collection[str]
+) -> ShardingStage0:
     plan, narrow = policy.plan, narrow if config.dtype == "bfloat16" else ()
     adapters = [name for name, _ in policy.named_parameters() if ".lora." in name]
     device = devices.current()
     # A CPU's products round float32 weights as they read them, which costs less than a second copy would.
     only_narrow = config.dtype == "bfloat16" and not narrow and not device.is_accelerator and device.has_bfloat16()
-    narrow = frozen_matrices(policy) if only_narrow else narrow
+    narrow = frozen_matrices if only_narrow else narrow
     return STAGES[config.sharding_stage](
         "dp",
         mesh,

@@ -38,8 +38,9 @@ def test_pi05_continues_a_chunk_as_lerobot_does(reference, case, chunking):
     family, policy = pi05_with(chunking)
     previous = np.pad(normal("previous", 2, OVERLAP, 7), ((0, 0), (0, 10 - OVERLAP), (0, 25)))
     steering = Steering.joined([chunking.steering(chunk, OVERLAP, DELAY, 10) for chunk in previous])
+    batch = family.with_given_actions(test_pi05.reference_batch(family).observations, steering.clean_steps)
     with paddle.no_grad():
-        actions, _ = policy.predict(to_tensors(test_pi05.reference_batch(family)).observations, None, steering)
+        actions, _ = policy.predict(to_tensors(batch), None, steering)
     assert_close(actions[..., :7], reference[case])
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from paddle_embodied import UserError
-from paddle_embodied.api.configs import known_models
 from paddle_embodied.api.encoders import Encoders
 from paddle_embodied.api.policies import build_lazily, open_stored
 from paddle_embodied.checkpoint.exporting import own_tensors, save_tensors, upstream_tensors
@@ -18,6 +17,7 @@ from paddle_embodied.core.layouts import Export, WritableLayout
 from paddle_embodied.core.settings import build
 from paddle_embodied.robots.statistics import Summary
 from unittests.models import groot_folders
+from unittests.models.shipped import FAMILIES
 from unittests.models.starts import FOLDERS, published  # noqa: F401
 from unittests.named_values import normal
 
@@ -157,8 +157,7 @@ def outcome(family, layout, path, value, folder, settings):
 def test_every_writable_layout_is_tried():
     layouts = {
         (name, layout.name)
-        for name, kind in known_models().items()
-        if kind.__module__.startswith("paddle_embodied")
+        for name, kind in FAMILIES.items()
         for layout in kind.layouts
         if isinstance(layout, WritableLayout)
     }

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from paddle_embodied.api.configs import known_models
-from paddle_embodied.core.processors import EPISODES
+from unittests.models.shipped import POLICY_FAMILIES
 from unittests.models.test_chunking import trained
 from unittests.named_values import normal, pixels
 
 
-@pytest.mark.parametrize("name", [name for name, model in known_models().items() if EPISODES in model.sample_kinds])
+@pytest.mark.parametrize("name", POLICY_FAMILIES)
 def test_a_batch_changes_no_result(name, tmp_path):
     policy = trained(tmp_path, f"{name}_tiny")
     policy.warm_up()

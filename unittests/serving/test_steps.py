@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from paddle_embodied import UserError, load_policy
-from paddle_embodied.api.configs import known_models
-from paddle_embodied.core.processors import EPISODES
 from paddle_embodied.models.pi05 import Pi05
+from unittests.models.shipped import POLICY_FAMILIES
 from unittests.serving.test_server import observation
 
 
@@ -20,9 +19,9 @@ def test_steps_sets_the_number_of_denoising_steps(tiny_run):
     assert fewer.metadata["weights"] != stored.metadata["weights"]  # so that eval does not mix their episodes
 
 
-@pytest.mark.parametrize("name", [name for name, model in known_models().items() if EPISODES in model.sample_kinds])
+@pytest.mark.parametrize("name", POLICY_FAMILIES)
 def test_every_policy_family_names_its_setting(name):
-    model, denoises = known_models()[name], name != "act"
+    model, denoises = POLICY_FAMILIES[name], name != "act"
     assert (model.steps_setting in [field.name for field in dataclasses.fields(model.config_class)]) == denoises
 
 
