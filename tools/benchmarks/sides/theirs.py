@@ -227,8 +227,8 @@ def lingbot_va(job: dict, model: dict, samples: int) -> Case:
     def tokenize(prompts: list[str], **_: Any) -> SimpleNamespace:
         return SimpleNamespace(input_ids=mask[: len(prompts)], attention_mask=mask[: len(prompts)])
 
-    def build(mode: str, chunk: int) -> torch.nn.Module:
-        options = {"attn_mode": mode, "frame_chunk_size": chunk, "dtype": torch.float32, "obs_cam_keys": views}
+    def build(mode: str, chunk: int, dtype: str = "float32") -> torch.nn.Module:
+        options = {"attn_mode": mode, "frame_chunk_size": chunk, "dtype": getattr(torch, dtype), "obs_cam_keys": views}
         policy = reference.LingBotVAPolicy(LingBotVAConfig(**sizes, **options, **features))
         stream = utils.WanVAEStreamingWrapper(vae)
         policy._frozen = {"vae": vae, "streaming_vae": stream, "text_encoder": text, "tokenizer": tokenize}
@@ -243,7 +243,8 @@ def lingbot_va(job: dict, model: dict, samples: int) -> Case:
     }
 
     def predict() -> object:
-        actors[:] = actors or [build("torch", model["chunk_frames"])]  # rollouts need the other attention mode
+        # Rollouts need the other attention mode, and a cache of the products' type.
+        actors[:] = actors or [build("torch", model["chunk_frames"], job["dtype"])]
         actors[0].reset()
         return actors[0].predict_action_chunk({name: batch[name][:1, 0] for name in views} | {"task": ["lift"]})
 
