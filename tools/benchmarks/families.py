@@ -15,7 +15,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[1]
@@ -56,9 +56,21 @@ class Side(contextlib.AbstractContextManager):
         self.process.wait()
 
 
-def in_turns(requests: dict[str, tuple[Side, str]], rounds: int) -> dict[str, float]:
+def step_seconds(side: Side, request: str) -> float:
+    return side.ask(request)["seconds"]
+
+
+def chunk_seconds(side: Side, request: str) -> float:
+    """A short call is slower just after another process ran, and only some modes follow one. So it is made again."""
+    seconds = step_seconds(side, request)
+    return step_seconds(side, request) if seconds < 0.5 else seconds
+
+
+def in_turns(
+    requests: dict[str, tuple[Side, str]], rounds: int, timed: Callable[[Side, str], float] = step_seconds
+) -> dict[str, float]:
     """The median seconds of each, after two rounds in which the heaps still grow."""
-    seconds = [{name: side.ask(what)["seconds"] for name, (side, what) in requests.items()} for _ in range(rounds + 2)]
+    seconds = [{name: timed(*request) for name, request in requests.items()} for _ in range(rounds + 2)]
     return {name: statistics.median(row[name] for row in seconds[2:]) for name in requests}
 
 
@@ -131,7 +143,7 @@ def compare(family: str, threads: int, options: argparse.Namespace) -> tuple[lis
         requests = {f"our {dtype}": (first, f"inference {dtype}") for dtype in served}
         requests |= {name: (side, "inference") for name, side in eager.items() if name not in ours}
         requests |= {"ONNX": (first, "onnx")} if options.onnx and not job["has_encoders"] else {}
-        chunks = in_turns(requests, min(options.rounds, 3))
+        chunks = in_turns(requests, min(options.rounds, 3), chunk_seconds)
         # A busy host only lowers a reading, and a low one would flatter our share.
         rates = {name: max(rates[name], side.ask("rate")["flops"]) for name, side in eager.items()}
         chunk_flops = first.ask("flops inference")["flops"]
